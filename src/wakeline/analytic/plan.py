@@ -15,7 +15,6 @@ from wakeline.core.errors import ConfigError, NoSuchFieldError, under
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import Context, Reference, Referenced
-from wakeline.core.units import wall_time
 from wakeline.engine.batch import Collector, run_batch
 from wakeline.engine.graph import Graph, Step, stamped
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
@@ -32,7 +31,7 @@ class Plan:
     def __init__(self, definition: Definition, *, with_recordings: bool = True) -> None:
         self.definition = definition
         self.wiring = Wiring(definition)
-        self.run_time = wall_time()
+        self.run_time = definition.occasion.run_time
         inputs = definition.inputs if with_recordings else definition.sources
         loadable = [name for name, each in inputs.items() if isinstance(each, Source)]
         with ThreadPoolExecutor() as threads:
@@ -120,7 +119,7 @@ class Plan:
                 for each, schema in known.items():
                     _require(tool.needs, each, schema)
                 operators = tool.build(
-                    Context(known, referenced, live, definition.folder, self.run_time)
+                    Context(known, referenced, live, definition.folder, definition.occasion)
                 )
             steps[name] = Step(list(known), operators, self._grace(name))
             schemas[name] = operators[-1].schema

@@ -19,3 +19,5 @@ class Setup:
     is_dry_run: bool
     rejected: RejectedRows
     reporter: Reporter
+    # The address of a Dask scheduler.
+    cluster: str | None = None

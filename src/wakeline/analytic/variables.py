@@ -1,8 +1,8 @@
 """`${NAME}`: takes values from the environment, and keeps them out of what is shown."""
 
-import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -18,7 +18,8 @@ class UnsetVariableError(ConfigError):
 
 
 class Variables:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
         self._names: dict[str, str] = {}
         # By setting, the words in its variables' values.
         self._words: dict[tuple[str | int, ...], dict[str, str]] = defaultdict(dict)
@@ -57,9 +58,9 @@ class Variables:
         is_escaped, name = found.groups()
         if is_escaped:
             return found[0][1:]
-        if name not in os.environ:
+        if name not in self._environment:
             raise UnsetVariableError(f"The environment variable {name} is not set.")
-        value = os.environ[name]
+        value = self._environment[name]
         self._words[CURRENT_KEY.get()] |= dict.fromkeys(re.findall(r"\w{3,}", value), name)
         # Messages may show a value quoted or as part of an address.
         for form in (value, value.strip(), repr(value)[1:-1], quote(value, safe="")):

@@ -23,20 +23,33 @@ _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,30})?(\.\d*)?([eE][-+]?\d+)?")
 
 
 class YamlFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, text: str | None = None) -> None:
+        """With `text`, the file is taken to hold that, and need not exist."""
+        self.path = path
         self.lines: dict[KeyPath, int] = {}
-        root = self._parse(self._read())
+        self.text = self._read() if text is None else text
+        if len(self.text) > MOST_BYTES:
+            raise self._too_large()
+        root = self._parse(self.text)
         self.data: Any = {} if root is None else self._convert(root, ())
 
+    def place_of(self, key: KeyPath) -> str:
+        """The file, and the line of a key or else of the nearest key above it."""
+        while key and key not in self.lines:
+            key = key[:-1]
+        return f"{self.path}:{self.lines[key]}" if key else str(self.path)
+
+    def _too_large(self) -> ConfigError:
+        hint = "Move inline rows into a file of their own."
+        return self._error(f"It is over the limit of {MOST_BYTES >> 20} MiB.", None, hint)
+
     def _read(self) -> str:
-        path = self._path
+        path = self.path
         try:
             with path.open("rb") as file:
                 data = file.read(MOST_BYTES + 1)
             if len(data) > MOST_BYTES:
-                hint = "Move inline rows into a file of their own."
-                raise self._error(f"It is over the limit of {MOST_BYTES >> 20} MiB.", None, hint)
+                raise self._too_large()
             return data.decode("utf-8-sig")
         except FileNotFoundError:
             others = (each.name for each in path.parent.glob("*.y*ml"))
@@ -95,7 +108,7 @@ class YamlFile:
 
     def _error(self, message: str, line: int | None, hint: str = "") -> ConfigError:
         error = ConfigError(message, hint=hint)
-        error.place = str(self._path) if line is None else f"{self._path}:{line + 1}"
+        error.place = str(self.path) if line is None else f"{self.path}:{line + 1}"
         return error
 
 

@@ -1,13 +1,14 @@
 """What the engine asks of sources and feeds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.core.location import Location
+from wakeline.core.occasion import Span
 from wakeline.core.reading import InputOptions
 from wakeline.core.rejects import no_rejects
 from wakeline.core.schema import Key, Schema
@@ -29,6 +30,28 @@ class Table:
         return self.rows.is_empty() and not self.rejects.is_empty()
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a run will use of a source. It may be given more."""
+
+    needs: Set[Key]
+    # None for all. The hidden columns always come.
+    fields: Set[str] | None = None
+    # Of the key time.
+    span: Span | None = None
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A source's rows in pieces that each fit in memory, in input order and of one schema."""
+
+    schema: Schema
+    # Each can be pickled, and called in another process.
+    loaders: Sequence[Callable[[], Table]]
+    # About how many rows there are in all.
+    rows: int
+
+
 class Input(InputOptions):
     def reads(self) -> Location | None:
         """The path or glob that no output may write to."""
@@ -44,10 +67,27 @@ class Source(Input, ABC):
 
     refresh: PositiveDuration | None = None
     """How often a live analytic loads it again. A failed load keeps the old rows."""
+    period: PositiveDuration | None = None
+    """Keeps the rows of this span before the run. Whole days end at the last midnight."""
 
     @abstractmethod
     def load(self, needs: Set[Key]) -> Table:
         """Read every row. A key in `needs` that is neither set nor derivable is an error."""
+
+    def pieces(self, wanted: Wanted) -> Pieces | None:
+        """None where the rows can only be loaded all at once."""
+        return None
+
+
+class GrowingSource(Source):
+    """A source that numbers its rows as they are stored."""
+
+    new_rows_only: bool = False
+    """Reads the rows stored since the last successful run, whatever their own times."""
+
+    @abstractmethod
+    def since(self, cursor: JsonValue, wanted: Wanted) -> tuple[Pieces, JsonValue]:
+        """The rows stored after a cursor, or all from None, and the cursor that follows them."""
 
 
 class Recording(Source):

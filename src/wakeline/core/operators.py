@@ -88,4 +88,28 @@ class OnceOperator:
     remember: int
 
 
-Operator = RowOperator | MergeOperator | TrackOperator | HoldOperator | OnceOperator
+@dataclass(frozen=True)
+class GatherOperator:
+    """Answers once it has seen all rows, so it serves only batch runs.
+
+    The engine keeps what `keep` returns, on disk or on other machines if need be.
+    """
+
+    # Without the columns that the engine stamps rows with.
+    schema: Schema
+    # From a batch to as little as will do: the columns that are needed, or partial sums.
+    keep: Callable[[pl.DataFrame], pl.DataFrame]
+    # Kept rows that agree in these columns are finished together. With none, all rows are.
+    by: Sequence[str]
+    # From one or more whole groups of kept rows to their results. Within a track, kept rows are
+    # in the order in which they came. It is not called with no rows.
+    finish: Callable[[pl.DataFrame], pl.DataFrame]
+    # Columns that put the results in one order, however the work was split.
+    order: Sequence[str]
+    # Makes fewer kept rows of many, to the same effect.
+    shrink: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+
+
+Operator = (
+    RowOperator | MergeOperator | TrackOperator | HoldOperator | OnceOperator | GatherOperator
+)

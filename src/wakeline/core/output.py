@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal, Self
 
 import polars as pl
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, PrivateAttr
 
 from wakeline.core.columns import HIDDEN
 from wakeline.core.component import Component
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.location import Location
+from wakeline.core.occasion import Span
 from wakeline.core.schema import Key, Schema
 
 # Int64, on the rows that an appender gets. It rises from row to row and is never used again
@@ -139,3 +140,31 @@ class Output(Component, ABC):
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         """Must not wait for the network. Rows that were queued before a change of schema get an
         appender for their own; the one before is closed first."""
+
+
+class TableOutput(Output, ABC):
+    """An output whose destination keeps its rows from run to run."""
+
+    write: Literal["append", "replace", "replace_period"] | None = None
+    """What a batch run does with the rows that are there: adds to them, replaces them, or
+    replaces those of its source's `period`. A live run appends."""
+
+    _span: Span | None = PrivateAttr(default=None)
+
+    def covering(self, span: Span) -> Self:
+        """The same output, told which rows `replace_period` swaps."""
+        told = self.model_copy()
+        told._span = span
+        return told
+
+    def check(self, schema: Schema, *, live: bool) -> None:
+        if live and self.write not in (None, "append"):
+            raise ConfigError("A live analytic can only append.", "write")
+        if not live and self.write is None:
+            raise ConfigError(
+                "A batch analytic must say what becomes of the rows that are there.",
+                "write",
+                hint="Set 'write: append' to keep them, 'write: replace', or 'replace_period'.",
+            )
+        if self.write == "replace_period" and not schema.has("time"):
+            raise ConfigError("These rows have no time, so they belong to no period.", "write")

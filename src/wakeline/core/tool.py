@@ -10,6 +10,7 @@ from pydantic import Field
 
 from wakeline.core.component import Component, OneOrMore
 from wakeline.core.connector import Table
+from wakeline.core.occasion import Occasion
 from wakeline.core.operators import Operator
 from wakeline.core.schema import Key, Schema
 from wakeline.core.units import PositiveDuration
@@ -38,7 +39,7 @@ class Context:
     referenced: Mapping[str, Referenced]
     live: bool
     folder: Path
-    run_time: int
+    occasion: Occasion
 
     @property
     def schema(self) -> Schema:
@@ -73,6 +74,11 @@ class Tool(Component, ABC):
     @property
     def references(self) -> Sequence[Reference]:
         return ()
+
+    @property
+    def reads(self) -> Set[str] | None:
+        """The only fields that the step looks at or passes on; None if it may be any."""
+        return None
 
     @abstractmethod
     def build(self, context: Context) -> Sequence[Operator]:

@@ -94,6 +94,7 @@ class Flow:
                 for operator in step.operators:
                     rows = self._run(name, operator, rows, batch)
             batch.frames[name] = rows
+        outcome.passed = {n: rows for n, rows in batch.frames.items() if n in self.graph.schemas}
         outcome.rows = {output: batch.rows_of(name) for output, name in self.graph.outputs.items()}
 
     def _prepare(self, step: str, operator: Operator, schema: Schema, now: int) -> None:

@@ -20,6 +20,8 @@ REJECTED_SCHEMA = Schema({"from": pl.String(), **REJECTS})
 class Outcome:
     # By output.
     rows: dict[str, pl.DataFrame] = field(default_factory=dict)
+    # By input and step, for those who watch.
+    passed: dict[str, pl.DataFrame] = field(default_factory=dict)
     rejects: list[pl.DataFrame] = field(default_factory=list)
     # The ORDER of rows that some step found late.
     late: list[pl.Series] = field(default_factory=list)

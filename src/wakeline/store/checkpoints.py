@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import JsonValue
 
 from wakeline.core.errors import RunError
+from wakeline.core.folders import STATE, root_of
 from wakeline.store import held_rows, key_set
 from wakeline.store.database import Database, from_blob, to_blobs
 
@@ -31,7 +32,9 @@ _TABLES = (
 
 def state_folder(file: Path, root: str | Path | None) -> Path:
     """Of the analytic in a file. Analytics that share a root each have a folder of their own."""
-    return Path(root or file.parent / ".wakeline") / file.stem
+    if root is None and file.parent.resolve().name == "analytics":
+        root = root_of(file.parent) / STATE / "analytics"
+    return Path(root or file.parent / STATE) / file.stem
 
 
 class Checkpoints:

@@ -58,7 +58,7 @@ class Lookups:
 
 
 def run_times(context: Context) -> RunTimes:
-    return RunTimes(context.run_time, None)
+    return RunTimes(context.occasion.run_time, context.occasion.previous_run_time)
 
 
 def _previous(lookup: Previous, schema: Schema, time_window: int | None, label: str) -> Operator:

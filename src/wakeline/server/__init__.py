@@ -1,0 +1,1 @@
+"""HTTP: the API, ingest, the layer protocols and the console's files."""

@@ -1,0 +1,1 @@
+"""A folder of items, and the processes that run them."""

@@ -1,0 +1,116 @@
+"""What a workspace tells of its items."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from wakeline.core.errors import WakelineError
+from wakeline.core.folders import Kind
+
+State = Literal[
+    "starting", "running", "restarting", "scheduled", "ready", "ended", "stopped", "invalid"
+]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(
+        use_attribute_docstrings=True, json_schema_serialization_defaults_required=True
+    )
+
+
+class Problem(Report):
+    """What is wrong, where, and what may help."""
+
+    message: str
+    hint: str = ""
+    key: list[str | int] = []
+    """The path to the setting, such as `["steps", "visits", "with"]`."""
+    place: str = ""
+    """The file and line."""
+
+    @classmethod
+    def of(cls, error: WakelineError) -> Self:
+        return cls(message=error.message, hint=error.hint, key=list(error.key), place=error.place)
+
+
+class AlarmStatus(Report):
+    trouble: str
+    item: str
+    cause: str
+    since: datetime
+
+
+class FeedStatus(Report):
+    """The counts are since the server started."""
+
+    connection: str
+    """`connected`, `connecting`, `down`, `log_full`, `disk_full`, `ended` or `stopped`."""
+    cause: str | None = None
+    last_row: datetime | None = None
+    accepted: int = 0
+    rejected: int = 0
+    rate: float = 0
+    """Rows a second, lately."""
+    kept_rows: int = 0
+    kept_bytes: int = 0
+
+
+class StepStatus(Report):
+    """Of an input or a step. The counts are since the analytic's process started."""
+
+    rows: int = 0
+    """How many rows it has passed on."""
+    rate: float = 0
+    """Rows a second, lately."""
+    lag_s: float | None = None
+    """How long after their receipt its latest rows left it."""
+
+
+class OutputStatus(Report):
+    rows: int = 0
+    """How many rows it was given since the analytic's process started."""
+    rate: float = 0
+    queued: int = 0
+    refused: int = 0
+    cause: str | None = None
+    """Why rows are not being delivered."""
+
+
+class CountsStatus(Report):
+    read: int = 0
+    rejected: int = 0
+    without_position: int = 0
+    late: int = 0
+    written: int = 0
+
+
+class ItemStatus(Report):
+    kind: Kind
+    name: str
+    state: State
+    """`ready` is a source, or a batch analytic that waits to be started."""
+    type: str | None = None
+    """A feed's or source's type. Of an analytic, `live` or `batch`."""
+    summary: str | None = None
+    problem: Problem | None = None
+    """Why the file is not what runs, or why the process last ended."""
+    is_outdated: bool = False
+    """Whether an earlier version of the file is what runs."""
+    warnings: list[str] = []
+    alarms: list[AlarmStatus] = []
+    uses: list[str] = []
+    """The workspace's feeds and sources that an analytic names."""
+    used_by: list[str] = []
+    """The analytics that name a feed or source."""
+    feeds: dict[str, FeedStatus] = {}
+    """A feed itself, or an analytic's feeds."""
+
+    pid: int | None = None
+    restarts: int = 0
+    lag_s: float | None = None
+    """How far a live analytic is behind its feeds."""
+    counts: CountsStatus | None = None
+    steps: dict[str, StepStatus] = {}
+    outputs: dict[str, OutputStatus] = {}
+    next_run: datetime | None = None
