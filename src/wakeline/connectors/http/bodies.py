@@ -35,7 +35,7 @@ class Bodies:
         _check_size(int(request.headers.get("Content-Length", 0)))
         chunks, size = [], 0
         try:
-            async for chunk in _chunks(request):
+            async for chunk in chunks_of(request):
                 size += len(chunk)
                 self._held += len(chunk)
                 _check_size(size)
@@ -51,7 +51,8 @@ class Bodies:
             self._held -= size
 
 
-async def _chunks(request: Request) -> AsyncIterator[bytes]:
+async def chunks_of(request: Request) -> AsyncIterator[bytes]:
+    """The body as it arrives, unless its sender stalls."""
     stream, clock = request.stream(), asyncio.get_running_loop().time
     deadline = clock() + _LONGEST_UPLOAD_S
     while True:

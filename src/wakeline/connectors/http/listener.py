@@ -36,15 +36,19 @@ def listening(
     from wakeline.connectors.http.server import serving
 
     with (
-        _bound(host, port) as sock,
+        bound(host, port) as sock,
         main_token(folder) as (token, hint),
         serving(application(feeds, token, status), sock),
     ):
-        name = f"[{host}]" if ":" in host else host
-        yield Listener(f"http://{name}:{sock.getsockname()[1]}", hint)
+        yield Listener(url_of(host, sock), hint)
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def url_of(host: str, sock: socket.socket) -> str:
+    name = f"[{host}]" if ":" in host else host
+    return f"http://{name}:{sock.getsockname()[1]}"
+
+
+def bound(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     if port not in range(2**16):
         raise ConfigError(f"{port} is not a port.", hint="Choose one from 0 to 65535.")

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from pydantic import JsonValue, SecretStr
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
@@ -21,36 +21,20 @@ log = logging.getLogger(__name__)
 
 Endpoint = Callable[[Request], Awaitable[JSONResponse]]
 
+INGEST = "/ingest/{name}"
+
 _RETRY_AFTER_S = {429: 1, 503: 5, 507: 30}
 
 
 def application(
     feeds: Mapping[str, tuple[HttpFeed, Inbox]], token: SecretStr, status: Callable[[], JsonValue]
 ) -> Starlette:
-    bodies = Bodies()
-
-    async def ingest(request: Request) -> JSONResponse:
-        feed, inbox = feeds.get(request.path_params["name"], (None, None))
-        # Only someone with the main token learns which feeds there are.
-        _authorise(request, token, feed.token if feed else None)
-        if inbox is None:
-            raise HTTPException(404, f"There is no such feed. There are: {', '.join(feeds)}.")
-        key = request.headers.get("Idempotency-Key") or None
-        async with bodies.of(request) as body:
-            if not body or body.isspace():
-                raise HTTPException(400, "The body is empty.")
-            receipt = await asyncio.to_thread(inbox.put, [body], key=key, wait=False)
-        return _counted(receipt, inbox)
-
     async def report(request: Request) -> JSONResponse:
         _authorise(request, token)
         return JSONResponse(await asyncio.to_thread(status))
 
-    async def health(request: Request) -> JSONResponse:
-        return JSONResponse({"status": "ok"})
-
     routes = [
-        Route("/ingest/{name}", _guarded(ingest), methods=["POST"]),
+        Route(INGEST, ingesting(feeds.get, feeds.keys, token), methods=["POST"]),
         Route("/api/status", _guarded(report)),
         Route("/healthz", health),
     ]
@@ -60,13 +44,51 @@ def application(
     return app
 
 
-def _authorise(request: Request, *tokens: SecretStr | None) -> None:
-    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+async def health(request: Request) -> JSONResponse:
+    return JSONResponse({"status": "ok"})
+
+
+def ingesting(
+    find: Callable[[str], tuple[HttpFeed, Inbox | None] | None],
+    names: Callable[[], Iterable[str]],
+    token: SecretStr,
+) -> Endpoint:
+    """The endpoint of INGEST. `find` gives a stopped feed with no inbox, and must not block."""
+    bodies = Bodies()
+
+    async def ingest(request: Request) -> JSONResponse:
+        feed, inbox = find(request.path_params["name"]) or (None, None)
+        # Only someone with the main token learns which feeds there are.
+        _authorise(request, token, feed.token if feed else None)
+        if feed is None:
+            raise HTTPException(404, f"There is no such feed. There are: {', '.join(names())}.")
+        if inbox is None:
+            raise HTTPException(503, "The feed is stopped.")
+        key = request.headers.get("Idempotency-Key") or None
+        async with bodies.of(request) as body:
+            if not body or body.isspace():
+                raise HTTPException(400, "The body is empty.")
+            receipt = await asyncio.to_thread(inbox.put, [body], key=key, wait=False)
+        return _counted(receipt, inbox)
+
+    return _guarded(ingest)
+
+
+def offered_token(connection: HTTPConnection) -> str:
+    scheme, _, value = connection.headers.get("Authorization", "").partition(" ")
     is_bearer = scheme.lower() == "bearer"
-    offered = value.strip() if is_bearer else request.query_params.get("token", "")
+    return value.strip() if is_bearer else connection.query_params.get("token", "")
+
+
+def unauthorised() -> HTTPException:
+    message = "The token is missing or wrong. Send `Authorization: Bearer TOKEN`."
+    return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def _authorise(request: Request, *tokens: SecretStr | None) -> None:
+    offered = offered_token(request)
     if not any(matches(offered, token) for token in tokens):
-        message = "The token is missing or wrong. Send `Authorization: Bearer TOKEN`."
-        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        raise unauthorised()
 
 
 def _counted(receipt: Receipt, inbox: Inbox) -> JSONResponse:
@@ -86,18 +108,19 @@ def _guarded(endpoint: Endpoint) -> Endpoint:
     async def guarded(request: Request) -> JSONResponse:
         try:
             return await endpoint(request)
-        except HTTPException:
-            raise
+        except HTTPException as error:
+            refused = error
         except OverloadedError as error:
-            raise HTTPException(429, error.message) from None
+            refused = HTTPException(429, error.message)
         except DiskFullError:
-            raise HTTPException(507, "The disk is full. Nothing was taken.") from None
+            refused = HTTPException(507, "The disk is full. Nothing was taken.")
         except asyncio.CancelledError:
-            raise HTTPException(503, "Wakeline is stopping.") from None
+            refused = HTTPException(503, "Wakeline is stopping.")
         except Exception as error:
             cause = error.message if isinstance(error, WakelineError) else type(error).__name__
             log.error("A request failed: %s", cause)
-            raise HTTPException(503, "The request failed. Wakeline's log says why.") from None
+            refused = HTTPException(503, "The request failed. Wakeline's log says why.")
+        return await _refusal(request, refused)
 
     return guarded
 

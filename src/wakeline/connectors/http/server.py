@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Thread
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -16,6 +17,8 @@ FIRST_REQUEST_S = 30.0
 # Each waits for a commit, so this is also the most requests that one commit serves.
 _THREADS = 64
 _FINISH_S = 5
+# Clients send no more than a filter over a WebSocket.
+_MOST_MESSAGE_BYTES = 2**20
 
 
 class _Protocol(H11Protocol):
@@ -29,6 +32,10 @@ class _Protocol(H11Protocol):
         self._deadline.cancel()
         super().connection_lost(exc)
 
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        self._deadline.cancel()
+        super().handle_websocket_upgrade(event)
+
     def _close_if_unused(self) -> None:
         if not self.cycle:
             self.transport.close()
@@ -40,7 +47,9 @@ def serving(app: ASGIApp, sock: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
         app,
         http=_Protocol,
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=_MOST_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
         lifespan="off",
         # Its logs would show `?token=`.
         access_log=False,

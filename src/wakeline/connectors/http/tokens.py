@@ -37,7 +37,7 @@ def matches(offered: str, token: SecretStr | None) -> bool:
     """Takes as long whatever is offered: digests hide even the token's length."""
     if token is None:
         return False
-    return hmac.compare_digest(_digest(offered), _digest(token.get_secret_value()))
+    return hmac.compare_digest(digest(offered), digest(token.get_secret_value()))
 
 
 def _kept(path: Path) -> str:
@@ -54,5 +54,5 @@ def _kept(path: Path) -> str:
     return token
 
 
-def _digest(text: str) -> bytes:
+def digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="backslashreplace")).digest()

@@ -1,0 +1,38 @@
+"""Who is asking, and of which workspace."""
+
+from typing import Annotated
+
+from fastapi import Depends
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+
+from wakeline.connectors.http.routes import offered_token, unauthorised
+from wakeline.workspace.secrets import Role
+from wakeline.workspace.workspace import Workspace
+
+
+async def _workspace(connection: HTTPConnection) -> Workspace:
+    workspace: Workspace = connection.app.state.workspace
+    return workspace
+
+
+CurrentWorkspace = Annotated[Workspace, Depends(_workspace)]
+
+
+def role_of(connection: HTTPConnection, offered: str | None = None) -> Role | None:
+    """Of the token in the header or the query, or else of one that was `offered` in a form."""
+    workspace: Workspace = connection.app.state.workspace
+    return workspace.secrets.role_of(offered_token(connection) or offered or "")
+
+
+async def needs_main_token(connection: HTTPConnection) -> None:
+    role = role_of(connection)
+    if role is None:
+        raise unauthorised()
+    if role != "main":
+        raise HTTPException(403, "A read token can only read layers.")
+
+
+async def needs_any_token(connection: HTTPConnection) -> None:
+    if role_of(connection) is None:
+        raise unauthorised()

@@ -1,0 +1,111 @@
+"""The one file that holds a workspace's tokens and secrets. Only its owner can read it."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from threading import Lock
+from typing import Literal
+
+from pydantic import BaseModel, SecretStr, ValidationError
+
+from wakeline.connectors.http.tokens import VARIABLE, digest, matches
+from wakeline.core.errors import RunError
+from wakeline.core.folders import STATE
+from wakeline.workspace.atomic import replacing
+from wakeline.workspace.status import Report
+
+Role = Literal["main", "read"]
+
+PREFIX = "WAKELINE_SECRET_"
+FORMAT_VERSION = 1
+
+
+class ReadToken(Report):
+    """A token that can only read layers."""
+
+    id: str
+    label: str
+    issued: datetime
+
+
+class _Stored(BaseModel):
+    version: int = FORMAT_VERSION
+    token: str | None = None
+    secrets: dict[str, str] = {}
+    # By digest: a read token is shown once, when it is issued, and is kept nowhere.
+    read_tokens: dict[str, ReadToken] = {}
+
+
+class Secrets:
+    """Any thread may use it."""
+
+    def __init__(self, root: Path) -> None:
+        self._path = root / STATE / "secrets.json"
+        self._lock = Lock()
+        self._stored = self._read()
+        given = os.environ.get(VARIABLE, "").strip()
+        token = given or self._stored.token or secrets.token_hex(24)
+        if not given and not self._stored.token:
+            self._save(token=token)
+        self.token = SecretStr(token)
+        # To follow "The token is in".
+        self.token_hint = f"the variable {VARIABLE}" if given else str(self._path)
+
+    def role_of(self, offered: str) -> Role | None:
+        if matches(offered, self.token):
+            return "main"
+        # How long it takes to look up a digest tells nothing about a token.
+        return "read" if digest(offered).hex() in self._stored.read_tokens else None
+
+    def variables(self) -> dict[str, str]:
+        """By their whole names, which start with PREFIX."""
+        return dict(self._stored.secrets)
+
+    def set(self, values: Mapping[str, str]) -> None:
+        with self._lock:
+            self._save(secrets={**self._stored.secrets, **values})
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            self._save(secrets={n: v for n, v in self._stored.secrets.items() if n != name})
+
+    def read_tokens(self) -> list[ReadToken]:
+        return list(self._stored.read_tokens.values())
+
+    def issue(self, label: str) -> tuple[ReadToken, str]:
+        token = secrets.token_hex(24)
+        issued = ReadToken(id=secrets.token_hex(6), label=label, issued=datetime.now(UTC))
+        with self._lock:
+            self._save(read_tokens={**self._stored.read_tokens, digest(token).hex(): issued})
+        return issued, token
+
+    def revoke(self, token_id: str) -> None:
+        with self._lock:
+            tokens = self._stored.read_tokens.items()
+            self._save(read_tokens={key: each for key, each in tokens if each.id != token_id})
+
+    def _read(self) -> _Stored:
+        try:
+            stored = _Stored.model_validate_json(self._path.read_bytes())
+            self._path.chmod(0o600)
+        except FileNotFoundError:
+            return _Stored()
+        except OSError as error:
+            raise RunError(f"Cannot read '{self._path}': {error.strerror}.") from None
+        except ValidationError:
+            hint = "Restore it from a backup, or delete it and set the secrets again."
+            raise RunError(f"'{self._path}' is damaged.", hint=hint) from None
+        if stored.version > FORMAT_VERSION:
+            raise RunError(f"'{self._path}' is from a newer Wakeline.", hint="Upgrade Wakeline.")
+        return stored
+
+    def _save(self, **changes: object) -> None:
+        changed = self._stored.model_copy(update=changes)
+        try:
+            with replacing(self._path, 0o600) as file:
+                file.write(changed.model_dump_json(indent=2).encode())
+        except OSError as error:
+            raise RunError(f"Cannot write '{self._path}': {error.strerror}.") from None
+        self._stored = changed
