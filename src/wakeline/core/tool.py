@@ -99,3 +99,7 @@ class ReferringTool(StatefulTool, ABC):
 
     def reference(self, name: str, *needs: Key) -> Reference:
         return Reference(name, frozenset(needs), one_by_one=True if self.with_window else None)
+
+
+class BatchTool(Tool, ABC):
+    """A tool that answers once it has seen all rows, so a live analytic cannot use it."""

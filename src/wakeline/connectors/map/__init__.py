@@ -1,0 +1,5 @@
+"""The `map` output."""
+
+from wakeline.connectors.map.output import MapOutput
+
+__all__ = ["MapOutput"]

@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+from wakeline.core.operators import Operator
+from wakeline.core.tool import BatchTool, Context
+
+
+class SummarizeAttributes(BatchTool):
+    """A batch tool."""
+
+    kind = "summarize_attributes"
+
+    def build(self, context: Context) -> Sequence[Operator]:
+        raise NotImplementedError
