@@ -4,31 +4,38 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from wakeline.analytic.catalog import Section, component, selector
 from wakeline.analytic.draft import Draft, Shelf
+from wakeline.analytic.timing import checked_schedule, first_missed
 from wakeline.analytic.validation import validated
 from wakeline.analytic.variables import UnsetVariableError, Variables
 from wakeline.analytic.yaml_file import KeyPath, YamlFile
 from wakeline.core.component import Component, Options
-from wakeline.core.connector import Feed, Recording, Source
-from wakeline.core.errors import ConfigError, WakelineError, under
+from wakeline.core.connector import Feed, GrowingSource, Recording, Source
+from wakeline.core.errors import CURRENT_KEY, ConfigError, WakelineError, under
 from wakeline.core.folders import Kind
-from wakeline.core.occasion import Occasion
+from wakeline.core.occasion import PLACEHOLDER, Occasion, Span
 from wakeline.core.output import Output
+from wakeline.core.schedule import span_before
 from wakeline.core.tool import Tool
 from wakeline.core.units import wall_time
 
 _NAME = re.compile(r"\w[\w .-]*")
 # What takes the place of an item whose secrets are not set, and the settings that it keeps.
 _STAND_INS = {"feeds": ("http", tuple(Feed.model_fields)), "outputs": ("stdout", ("from",))}
+# The settings of sources and outputs in which a run's time may stand.
+_ADDRESSES = ("path", "url")
 
 
 class _Sections(Options):
     summary: str | None = None
     start: Literal["latest", "earliest"] | None = None
+    schedule: Any = None
     feeds: dict[str, Any] | None = None
     sources: dict[str, Any] | None = None
     steps: dict[str, Any] | None = None
@@ -61,6 +68,8 @@ class Definition:
         self.name = self.path.stem if self.path else "analytic"
         # The files of the workspace's feeds and sources that it names.
         self.borrowed: dict[tuple[Kind, str], YamlFile] = {}
+        # The settings in which a run's time stands.
+        self._dated: list[KeyPath] = []
         data = self._file.data if self._file else given
 
         with self.explaining():
@@ -68,12 +77,20 @@ class Definition:
                 raise ConfigError("An analytic is a mapping of feeds, sources, steps and outputs.")
             sections = validated(_Sections, data, self.folder)
             self.summary, self.start = sections.summary, sections.start
+            self.schedule = checked_schedule(sections.schedule, is_live=bool(sections.feeds))
+            self._zone = self.schedule.time_zone if self.schedule else "UTC"
             self.feeds: dict[str, Feed | Recording] = self._items("feeds", sections.feeds)
             self.sources: dict[str, Source] = self._items("sources", sections.sources)
             self.steps: dict[str, Tool] = self._items("steps", sections.steps)
             self.outputs: dict[str, Output] = self._items("outputs", sections.outputs)
             self.tests = sections.tests or {}
             self._borrow(draft.shelf if draft else {})
+            self._check_times()
+            if self.growing:
+                self._carry_over(sections.outputs or {})
+        written = [data, *(file.data for file in self.borrowed.values())]
+        # Whether a later run will need to know that this one succeeded.
+        self.looks_back = bool(self.schedule) or "previous_run_time" in repr(written).lower()
 
     @property
     def is_live(self) -> bool:
@@ -82,6 +99,33 @@ class Definition:
     @property
     def inputs(self) -> dict[str, Feed | Source]:
         return {**self.feeds, **self.sources}
+
+    @property
+    def growing(self) -> dict[str, GrowingSource]:
+        """The sources with `new_rows_only`."""
+        sources = self.sources.items()
+        return {n: s for n, s in sources if isinstance(s, GrowingSource) and s.new_rows_only}
+
+    @cached_property
+    def catches_up_from(self) -> int | None:
+        """The first missed run whose `period` this one covers too. Where outputs only hold the
+        latest result, none: a week's report must not turn into a fortnight's."""
+        adds_up = any(output.adds_up for output in self.outputs.values())
+        return first_missed(self.schedule, self.occasion) if adds_up else None
+
+    @cached_property
+    def spans(self) -> dict[str, Span]:
+        """By source with a `period`, the key times of the rows that count."""
+        last = self.occasion.run_time
+        first = self.catches_up_from or last
+        return {
+            name: Span(
+                span_before(first, source.period, self._zone).start,
+                span_before(last, source.period, self._zone).end,
+            )
+            for name, source in self.sources.items()
+            if source.period
+        }
 
     def key_of(self, name: str) -> tuple[str, str]:
         """Where an input or step is written."""
@@ -106,6 +150,28 @@ class Definition:
             )
             error.args = (error.message,)
             raise
+
+    def _check_times(self) -> None:
+        """What speaks of runs has no meaning in a live analytic."""
+        periods = {n: (*self.key_of(n), "period") for n, s in self.inputs.items() if _period(s)}
+        if both := periods.keys() & self.growing.keys():
+            message = "`new_rows_only` reads each stored row once, whatever its own time."
+            raise ConfigError(message, *periods[min(both)], hint="Leave out one of the two.")
+        if not self.is_live:
+            return
+        checked_schedule(self.schedule, is_live=True)
+        for key in (*periods.values(), *(("sources", n, "new_rows_only") for n in self.growing)):
+            raise ConfigError("This works only in a batch analytic, which has no feed.", *key)
+        for dated in self._dated:
+            hint = "For a file a day, use `roll: 1 d`." if dated[0] == "outputs" else ""
+            raise ConfigError("Only a batch analytic has a run time.", *dated, hint=hint)
+
+    def _carry_over(self, written: Mapping[str, Any]) -> None:
+        self.occasion = replace(self.occasion, carries_state=True)
+        for name, output in self.outputs.items():
+            is_dated = any(key[:2] == ("outputs", name) for key in self._dated)
+            as_of: Any = partial(self._item, "outputs", written[name], self.folder)
+            self.outputs[name] = output.across_runs(as_of if is_dated else None, self.occasion)
 
     def _borrow(self, shelf: Shelf) -> None:
         """Take in the workspace's feeds and sources that steps and outputs name."""
@@ -135,7 +201,9 @@ class Definition:
                 checked[name] = self._item(section, settings, self.folder)
         return checked
 
-    def _item(self, section: Section, settings: object, folder: Path) -> Component:
+    def _item(
+        self, section: Section, settings: object, folder: Path, occasion: Occasion | None = None
+    ) -> Component:
         if isinstance(settings, Component):
             return settings
         key = selector(section)
@@ -146,7 +214,8 @@ class Definition:
             hint = f"Write `{key}` in place of `{other}`." if other in settings else ""
             raise ConfigError(f"The setting '{key}' is missing.", hint=hint)
         try:
-            filled = self.variables.fill(dict(settings))
+            dates = self._dates(settings, occasion) if section in ("sources", "outputs") else {}
+            filled = self.variables.fill({**settings, **dates})
         except UnsetVariableError:
             if not self._offline or section not in _STAND_INS:
                 raise
@@ -155,3 +224,19 @@ class Definition:
                 {n: settings[n] for n in kept if n in settings} | {key: kind}
             )
         return validated(component(section, filled.pop(key)), filled, folder)
+
+    def _dates(self, settings: Mapping[str, Any], occasion: Occasion | None) -> dict[str, str]:
+        """The settings in which a run's time stands, as they are for this run or another."""
+        dates = {}
+        for key in _ADDRESSES:
+            if isinstance(text := settings.get(key), str) and PLACEHOLDER.search(text):
+                with under(key):
+                    is_url = key == "url" or bool(re.match("https?:", self.variables.fill(text)))
+                    dates[key] = (occasion or self.occasion).fill(text, self._zone, is_url=is_url)
+                    if occasion is None:
+                        self._dated.append(CURRENT_KEY.get()[-3:])
+        return dates
+
+
+def _period(item: Feed | Source) -> int | None:
+    return item.period if isinstance(item, Source) else None

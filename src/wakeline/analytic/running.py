@@ -1,57 +1,118 @@
 """`wakeline run`: an analytic from its file to its outputs."""
 
+import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from wakeline.analytic.batch_run import run_to_end
 from wakeline.analytic.definition import Definition
+from wakeline.analytic.draft import Draft
+from wakeline.analytic.past_runs import occasion_at, record_success
 from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.setup import Setup
+from wakeline.analytic.timing import first_missed
+from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.stdout import StdoutOutput
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, under
+from wakeline.core.occasion import Occasion, iso, parse_time
+from wakeline.core.output import Output
+from wakeline.core.units import wall_time
 from wakeline.engine.outcome import Counts
-from wakeline.store.checkpoints import state_folder
+from wakeline.store.checkpoints import Checkpoints, state_folder
+
+log = logging.getLogger(__name__)
 
 
 def run(
-    analytic: str | Path | Mapping[str, Any],
+    analytic: str | Path | Mapping[str, Any] | Draft,
     *,
     state: str | Path | None = None,
     fresh: bool = False,
     dry_run: bool = False,
     port: int | None = None,
     host: str = "127.0.0.1",
+    cluster: str | None = None,
+    at: datetime | str | None = None,
+    rerun: bool = False,
 ) -> Counts:
     """Run an analytic, given as a YAML file or as the same in a mapping, and count its rows.
 
-    A batch analytic runs to its end. A live one runs until it is interrupted or its feeds end,
-    and resumes from the state in the folder `state`, unless `fresh`. It listens on `host` and
-    `port` for its `http` feeds. With `dry_run`, outputs only print and nothing is saved.
-    Raises `ConfigError` or `RunError`.
+    A batch analytic runs to its end, here or on the Dask scheduler at `cluster`. Its run time is
+    `at`, else now; later runs take no notice of a `rerun`. A live one runs until it is interrupted
+    or its feeds end, and listens on `host` and `port` for its `http` feeds. Both go on from the
+    state in the folder `state`, unless `fresh`. With `dry_run`, outputs only print and nothing is
+    saved. Raises `ConfigError` or `RunError`.
     """
-    definition = Definition(analytic)
+    given = Draft.from_disk(Path(analytic)) if isinstance(analytic, str | Path) else analytic
+    kept_in = state_folder(given.file.path if isinstance(given, Draft) else Path("analytic"), state)
+    with under("--at"):
+        time = wall_time() if at is None else parse_time(at)
+    occasion = Occasion(time, None, rerun) if fresh else occasion_at(time, kept_in, is_rerun=rerun)
+    definition = Definition(given, occasion=occasion)
     with ExitStack() as stack:
         reporter = stack.enter_context(reporting(definition))
-        folder = state_folder(definition.path or Path(definition.name), state)
+        _check_call(definition, {"port": port, "cluster": cluster, "at": at}, rerun=rerun)
+        folder = kept_in
         if dry_run:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="wakeline-")))
-        outputs = {n: StdoutOutput() if dry_run else each for n, each in definition.outputs.items()}
+        outputs = _outputs(definition, dry_run=dry_run)
         rejected = RejectedRows(None if dry_run else folder, definition.variables.mask)
-        setup = Setup(definition, outputs, folder, dry_run, rejected, reporter)
+        setup = Setup(definition, outputs, folder, dry_run, rejected, reporter, cluster)
         if definition.is_live:
             from wakeline.analytic.live_run import run_until_stopped
 
             counts = run_until_stopped(setup, fresh=fresh, host=host, port=port)
-        elif port is not None:
-            raise ConfigError("A batch analytic listens on no port.", hint="Leave out --port.")
+        elif definition.growing:
+            from wakeline.analytic.new_rows_run import run_new_rows
+
+            counts = run_new_rows(setup, kept_in, fresh=fresh)
         else:
-            counts = run_to_end(setup)
+            counts = _run_batch(setup)
         reporter.end_progress()
         if summary := rejected.summary():
             reporter.say(summary)
         reporter.say(str(counts))
+    return counts
+
+
+def _check_call(definition: Definition, given: Mapping[str, object], *, rerun: bool) -> None:
+    refusals = {"port": "A batch analytic listens on no port."}
+    if definition.is_live:
+        refusals = {
+            "cluster": "Only a batch analytic runs on a cluster.",
+            "at": "Only a batch analytic has a run time.",
+        }
+    elif definition.growing:
+        refusals["cluster"] = "With `new_rows_only`, the state of tracks stays on this machine."
+        if rerun:
+            refusals["at"] = "With `new_rows_only` each row is read once, so no run is repeated."
+    for option, message in refusals.items():
+        if given[option] is not None:
+            raise ConfigError(message, hint=f"Leave out --{option}.")
+
+
+def _outputs(definition: Definition, *, dry_run: bool) -> Mapping[str, Output]:
+    outputs = Wiring(definition).destinations
+    if dry_run:
+        return {name: StdoutOutput() for name in outputs}
+    for name, output in outputs.items():
+        with under("outputs", name):
+            output.starting(definition.path, outputs.values())
+    return outputs
+
+
+def _run_batch(setup: Setup) -> Counts:
+    definition = setup.definition
+    if definition.spans and (missed := first_missed(definition.schedule, definition.occasion)):
+        what = "covers their periods too" if definition.catches_up_from else "covers only its own"
+        log.warning("Runs were missed from %s on. This one %s.", iso(missed), what)
+    counts = run_to_end(setup)
+    if definition.looks_back and not setup.is_dry_run:
+        with closing(Checkpoints(setup.folder)) as store, store.database.transaction():
+            record_success(store.database, definition.occasion)
     return counts

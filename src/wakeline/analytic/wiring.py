@@ -8,6 +8,7 @@ from itertools import combinations
 from wakeline.analytic.definition import Definition
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, suggest, under
+from wakeline.core.output import Output, TableOutput
 from wakeline.core.schema import Key
 
 # What an output takes `from` to be told of trouble with the analytic itself.
@@ -48,6 +49,8 @@ class Wiring:
         self._check_notices()
         self._check_paths()
         self._check_clock()
+        # The outputs as a run writes to them.
+        self.destinations = {name: self._told_its_span(name) for name in definition.outputs}
 
     def upstream(self, names: Iterable[str]) -> set[str]:
         """These inputs and steps, and all whose rows reach them."""
@@ -107,6 +110,8 @@ class Wiring:
     def _needs(self) -> dict[str, Set[Key]]:
         needs: dict[str, set[Key]] = defaultdict(set)
         feeds = self._definition.feeds
+        for name in self._definition.spans:
+            needs[name].add("time")
         for name, origin in self.outputs.items():
             needs[origin] |= self._definition.outputs[name].needs
         for name in reversed(self.order):
@@ -120,6 +125,22 @@ class Wiring:
             for each in inputs:
                 needs[each] |= passed_on | set(tool.needs)
         return {name: frozenset(needs[name]) for name in self._definition.inputs}
+
+    def _told_its_span(self, name: str) -> Output:
+        output, spans = self._definition.outputs[name], self._definition.spans
+        is_swapped = isinstance(output, TableOutput) and output.write == "replace_period"
+        # A live analytic is refused by the output itself.
+        if not isinstance(output, TableOutput) or not is_swapped or self._definition.is_live:
+            return output
+        origins = sorted(self.origins(self.outputs.get(name, ALARMS)))
+        above = {spans.get(origin) for origin in origins}
+        if len(above) == 1 and (span := above.pop()):
+            return output.covering(span)
+        raise ConfigError(
+            "`replace_period` needs the rows of one period, to know which to replace.",
+            *("outputs", name, "write"),
+            hint=f"Set {'the same' if origins[1:] else 'a'} `period` on {', '.join(origins)}.",
+        )
 
     def _check_notices(self) -> None:
         """By default an incident has a row for every observation, and nobody wants those mailed."""

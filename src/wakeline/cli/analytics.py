@@ -39,11 +39,32 @@ def run_command(
         ),
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen here.")] = "127.0.0.1",
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run a batch analytic on this Dask scheduler."),
+    ] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Run a batch analytic as of this time. Later runs take no notice of it.",
+        ),
+    ] = None,
 ) -> None:
     """Run an analytic. A live one runs until stopped, and resumes where it was."""
     from wakeline.analytic.running import run
 
-    run(file, state=state, fresh=fresh, dry_run=dry_run, port=port, host=host)
+    run(
+        file,
+        state=state,
+        fresh=fresh,
+        dry_run=dry_run,
+        port=port,
+        host=host,
+        cluster=cluster,
+        at=at,
+        rerun=at is not None,
+    )
 
 
 def check_command(file: File) -> None:

@@ -1,7 +1,7 @@
 """What the engine asks of outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -13,7 +13,7 @@ from wakeline.core.columns import HIDDEN
 from wakeline.core.component import Component
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.location import Location
-from wakeline.core.occasion import Span
+from wakeline.core.occasion import Occasion, Span
 from wakeline.core.schema import Key, Schema
 
 # Int64, on the rows that an appender gets. It rises from row to row and is never used again
@@ -116,6 +116,19 @@ class Output(Component, ABC):
         """The path that no input may read and no other output may write."""
         return None
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether each batch run adds to what earlier runs gave, so a missed one leaves a hole."""
+        return self.at_least_once
+
+    def across_runs(self, as_of: Callable[[Occasion], Self] | None, occasion: Occasion) -> Self:
+        """The same output, told that runs with `new_rows_only` append to it. If a run's time is
+        in its path or URL, `as_of` gives it as any run had it."""
+        return self
+
+    def starting(self, analytic: Path | None, outputs: Collection["Output"]) -> None:
+        """A run of the analytic in this file begins, with these outputs. No schema is known yet."""
+
     def check(self, schema: Schema, *, live: bool) -> None:
         """Refuse settings that cannot work, without touching the destination."""
         self.sent_schema(schema)
@@ -150,6 +163,10 @@ class TableOutput(Output, ABC):
     replaces those of its source's `period`. A live run appends."""
 
     _span: Span | None = PrivateAttr(default=None)
+
+    @property
+    def adds_up(self) -> bool:
+        return self.write != "replace"
 
     def covering(self, span: Span) -> Self:
         """The same output, told which rows `replace_period` swaps."""

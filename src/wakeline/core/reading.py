@@ -56,6 +56,9 @@ def _known_zone(name: str) -> str:
     return name
 
 
+TimeZone = Annotated[str, AfterValidator(_known_zone)]
+
+
 class InputOptions(Component):
     """Whatever is left out is derived from the data."""
 
@@ -97,7 +100,7 @@ class InputOptions(Component):
     """The field or fields with the time at which a row stops counting."""
     time_format: str | None = None
     """`epoch_s`, `epoch_ms`, or a pattern such as `%d/%m/%Y` or `dd/MM/yyyy`."""
-    time_zone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
+    time_zone: TimeZone = "UTC"
     """The zone of times that have no offset."""
     track: OneOrMore[Annotated[str, BeforeValidator(_file_name_unquoted)]] = ()
     """The field or fields that tell tracks apart, or `{file_name}`."""

@@ -1,0 +1,47 @@
+"""An analytic's schedule, and the span of rows that a run covers. Neither needs data or secrets."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from wakeline.analytic.validation import validated
+from wakeline.analytic.yaml_file import YamlFile
+from wakeline.core.errors import ConfigError, suggest, under
+from wakeline.core.occasion import Occasion
+from wakeline.core.schedule import Schedule
+
+
+def schedule_in(path: Path) -> Schedule:
+    """Looks at as little else in the file as it can."""
+    file = YamlFile(path)
+    data = file.data if isinstance(file.data, Mapping) else {}
+    try:
+        if schedule := checked_schedule(data.get("schedule"), is_live=bool(data.get("feeds"))):
+            return schedule
+        misspelt = [key for key in data if suggest(key, ["schedule"]).startswith("Did")]
+        hint = "Add one, such as `schedule: {every: 5 min}`."
+        raise ConfigError("There is no `schedule`.", *misspelt[:1], hint=hint)
+    except ConfigError as error:
+        error.place = file.place_of(error.key)
+        raise
+
+
+def checked_schedule(settings: object, *, is_live: bool) -> Schedule | None:
+    if settings is None:
+        return None
+    with under("schedule"):
+        if is_live:
+            raise ConfigError(
+                "An analytic with a feed runs all the time, so it has no schedule.",
+                hint="Store the feed in a layer, and read that with `new_rows_only: true`.",
+            )
+        if not isinstance(settings, Mapping):
+            raise ConfigError("This must be a mapping, such as `{every: 5 min}`.")
+        return validated(Schedule, settings, Path())
+
+
+def first_missed(schedule: Schedule | None, occasion: Occasion) -> int | None:
+    """The first run that was due since the last successful one, and before this."""
+    if schedule is None or occasion.previous_run_time is None or occasion.is_rerun:
+        return None
+    due = next(schedule.after(occasion.previous_run_time))
+    return due if due < occasion.run_time else None

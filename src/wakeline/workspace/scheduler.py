@@ -1,0 +1,132 @@
+"""Decides when batch analytics run, and records what became of each run."""
+
+from collections.abc import Callable
+from itertools import islice, pairwise
+from statistics import median
+from typing import NamedTuple
+
+from wakeline.core.errors import WakelineError
+from wakeline.core.occasion import iso
+from wakeline.core.schedule import Schedule
+from wakeline.core.units import SECOND, to_datetime
+from wakeline.workspace.errors import ConflictError
+from wakeline.workspace.runs import Run, RunHistory
+from wakeline.workspace.status import CountsStatus, Problem
+
+_RUNS_JUDGED = 5
+
+
+class _Waiting(NamedTuple):
+    schedule: Schedule
+    due: int
+
+
+class Scheduler:
+    """It has no thread or process of its own, and its caller takes turns at it."""
+
+    def __init__(
+        self, history: RunHistory, launch: Callable[[str, int], None], clock: Callable[[], int]
+    ) -> None:
+        """`launch` starts an analytic with a run time. Its end must be told to `finished`."""
+        self._history, self._launch, self._clock = history, launch, clock
+        self._waiting: dict[str, _Waiting] = {}
+        self._running: dict[str, Run] = {}
+        cut_off = Problem(message="The server ended during this run.")
+        for run in history.unfinished():
+            history.update(run.model_copy(update={"state": "failed", "problem": cut_off}))
+
+    def set(self, name: str, schedule: Schedule | None) -> None:
+        """A new or edited schedule counts from now, and one that was on goes on where it was."""
+        if schedule is None:
+            self.pause(name)
+            return
+        written = schedule.model_dump_json()
+        if (reached := self._history.reached(name, written)) is None:
+            reached = self._clock()
+            self._history.set_reached(name, written, reached)
+        self._waiting[name] = _Waiting(schedule, next(schedule.after(reached)))
+
+    def pause(self, name: str) -> None:
+        """Until `set` is called again. No run makes up for those in between."""
+        self._waiting.pop(name, None)
+        self._history.drop_schedule(name)
+
+    def tick(self) -> None:
+        """Start or skip all that is due."""
+        now = self._clock()
+        for name, (schedule, due) in list(self._waiting.items()):
+            if due > now:
+                continue
+            time = schedule.latest(now)
+            with self._history.transaction():
+                self._history.set_reached(name, schedule.model_dump_json(), time)
+                run = self._history.add(self._due(name, due, time))
+            self._waiting[name] = _Waiting(schedule, next(schedule.after(time)))
+            if run.state == "running":
+                self._start(run, time)
+
+    def run_now(self, name: str, at: int | None = None) -> Run:
+        """With `at`, as if it were then."""
+        if name in self._running:
+            raise ConflictError(f"'{name}' is running already.")
+        time = self._clock() if at is None else at
+        run = self._new_run(name, time, "A user started it.", is_rerun=at is not None)
+        return self._start(self._history.add(run), time)
+
+    def finished(self, name: str, counts: CountsStatus | None, problem: Problem | None) -> None:
+        if run := self._running.pop(name, None):
+            state, ended = "failed" if problem else "succeeded", to_datetime(self._clock())
+            end = {"state": state, "ended": ended, "counts": counts, "problem": problem}
+            self._history.update(run.model_copy(update=end))
+
+    def running(self, name: str) -> Run | None:
+        """Known by the time that `launch` is called."""
+        return self._running.get(name)
+
+    def next_run(self, name: str) -> int | None:
+        return self._waiting[name].due if name in self._waiting else None
+
+    def warnings(self, name: str, schedule: Schedule | None) -> list[str]:
+        runs = self._history.successes(name, _RUNS_JUDGED) if schedule else []
+        took = [(r.ended - r.started).total_seconds() for r in runs if r.started and r.ended]
+        if not schedule or not took:
+            return []
+        a_week = islice(schedule.after(self._clock()), 7 * len(schedule.at) + 1)
+        interval = (schedule.every or min(b - a for a, b in pairwise(a_week))) // SECOND
+        if median(took) <= interval:
+            return []
+        return [
+            f"Recent runs took about {median(took):,.1f} s, and one is due after {interval:,} s."
+            " A run that is due while the last still runs is skipped."
+        ]
+
+    def _due(self, name: str, first: int, last: int) -> Run:
+        """One run for all that were due from `first` to `last`."""
+        if running := self._running.get(name):
+            cause = f"The run of {running.scheduled:%Y-%m-%dT%H:%M:%SZ} had not ended."
+            return Run(
+                id=0, analytic=name, scheduled=to_datetime(last), state="skipped", cause=cause
+            )
+        missed = f"It also stands for the runs that were missed from {iso(first)} on."
+        return self._new_run(name, last, missed if first < last else None)
+
+    def _new_run(self, name: str, time: int, cause: str | None, *, is_rerun: bool = False) -> Run:
+        return Run(
+            id=0,
+            analytic=name,
+            scheduled=to_datetime(time),
+            started=to_datetime(self._clock()),
+            state="running",
+            cause=cause,
+            is_rerun=is_rerun,
+        )
+
+    def _start(self, run: Run, time: int) -> Run:
+        self._running[run.analytic] = run
+        try:
+            self._launch(run.analytic, time)
+        except WakelineError as error:
+            self.finished(run.analytic, None, Problem.of(error))
+        except OSError as error:
+            self.finished(run.analytic, None, Problem(message=f"It could not start: {error}."))
+        return self._running.get(run.analytic) or self._history.list(run.analytic, 1)[0]
