@@ -1,24 +1,38 @@
-# Needs only Python 3.11 or later. Everything is installed inside this folder.
+# Needs Python 3.11 or later, and npm for the console. Everything is installed inside this folder.
 PYTHON ?= python3
 UV = .tools/bin/uv
 BIN = .venv/bin
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python .venv --constraints constraints.txt
 
-.PHONY: demo install test lint reference benchmark constraints
+CONSOLE = src/wakeline/server/static/index.html
+NODE_MODULES = console/node_modules/.package-lock.json
+# With the folders, so that a file that is deleted counts as a change.
+CONSOLE_SOURCES = $(wildcard console/*.*) $(shell find console/src ! -name schema.d.ts)
+
+.PHONY: demo install console console-types test lint reference benchmark constraints
 
 install: .venv/.installed
+	-@$(MAKE) --silent console
 
-demo: .venv/.installed
-	$(BIN)/wakeline run examples/fleet/fleet.yaml --fresh
+demo: install
+	$(BIN)/wakeline demo $(if $(PORT),--port $(PORT))
 
-test: .venv/.developing
+console: $(CONSOLE)
+
+# The console is checked against the API as it is now, so these types are not in git.
+console-types: .venv/.installed $(NODE_MODULES)
+	$(BIN)/python -c 'import json, wakeline.server.app as app; print(json.dumps(app.openapi()))' \
+		| npm --prefix console run --silent types
+
+test: .venv/.developing $(CONSOLE)
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
-lint: .venv/.developing
+lint: .venv/.developing console-types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm --prefix console run --silent lint
 
 reference: .venv/.developing
 	$(BIN)/python docs/make_reference.py
@@ -33,6 +47,12 @@ constraints: $(UV)
 	$(UV) pip compile pyproject.toml --quiet --all-extras --group dev --group bench --universal \
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
+$(NODE_MODULES): console/package-lock.json
+	npm --prefix console ci --ignore-scripts --loglevel error
+
+$(CONSOLE): $(NODE_MODULES) $(CONSOLE_SOURCES)
+	npm --prefix console run --silent build
+
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Wakeline needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
@@ -43,7 +63,7 @@ $(UV):
 	$(UV) venv --quiet --python .tools/bin/python .venv
 
 .venv/.installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg $(UV)
-	$(INSTALL) --editable '.[all]'
+	WAKELINE_BUILD_CONSOLE=no $(INSTALL) --editable '.[all]'
 	@touch $@
 
 .venv/.developing: .venv/.installed

@@ -1,0 +1,20 @@
+// Builds beside the package's copy and then swaps, so that a server never sees half a console.
+import { existsSync, renameSync, rmSync } from "node:fs";
+import { resolve } from "node:path";
+import { build } from "vite";
+
+const served = resolve(import.meta.dirname, "../src/wakeline/server/static");
+const fresh = `${served}-new-${process.pid}`;
+const old = `${served}-old-${process.pid}`;
+
+try {
+  await build({
+    root: import.meta.dirname,
+    logLevel: "warn",
+    build: { outDir: fresh, emptyOutDir: true },
+  });
+  if (existsSync(served)) renameSync(served, old);
+  renameSync(fresh, served);
+} finally {
+  for (const folder of [fresh, old]) rmSync(folder, { recursive: true, force: true });
+}

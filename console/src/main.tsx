@@ -1,0 +1,31 @@
+import "./styles/tokens.css";
+import "./styles/base.css";
+import "./styles/controls.css";
+import "./styles/surfaces.css";
+import { QueryClientProvider } from "@tanstack/react-query";
+import { lazy } from "react";
+import { createRoot } from "react-dom/client";
+import { createBrowserRouter } from "react-router";
+import { RouterProvider } from "react-router/dom";
+import { queries } from "./api/queries";
+import { takeTokenFromAddress } from "./api/session";
+import { Crashed, NoSuchPage, Shell } from "./shell/Shell";
+
+takeTokenFromAddress();
+
+const pages = [
+  { index: true, Component: lazy(() => import("./pages/live")) },
+  { path: "layers/:name?", Component: lazy(() => import("./pages/layers")) },
+  { path: "health", Component: lazy(() => import("./pages/health")) },
+  { path: "*", Component: NoSuchPage },
+];
+
+const router = createBrowserRouter([
+  { Component: Shell, children: [{ ErrorBoundary: Crashed, children: pages }] },
+]);
+
+createRoot(document.getElementById("root") as HTMLElement).render(
+  <QueryClientProvider client={queries}>
+    <RouterProvider router={router} />
+  </QueryClientProvider>,
+);

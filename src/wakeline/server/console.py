@@ -1,0 +1,73 @@
+"""Serves the console's files, which the package's build puts in `static/`. They need no token."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.responses import FileResponse, HTMLResponse, Response
+from starlette.staticfiles import StaticFiles
+
+STATIC = Path(__file__).with_name("static")
+
+# The console's own addresses. Any other path stays an error.
+_PAGES = ("feeds", "sources", "analytics", "layers", "health", "settings")
+
+# Scripts and styles come only from here. A basemap that the user turns on may be on any host.
+_POLICY = (
+    "default-src 'self'; connect-src 'self' http: https:; img-src 'self' data: blob: http: https:; "
+    "object-src 'none'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
+_PAGE_HEADERS = {
+    "Cache-Control": "no-cache",
+    "Content-Security-Policy": _POLICY,
+    # Tile servers want to know the site, but the address may hold a token.
+    "Referrer-Policy": "strict-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+_NOT_BUILT = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Wakeline</title>
+<h1>Wakeline is running, without its console</h1>
+<p>The console is built when Wakeline is installed, and that needs <code>npm</code>, which was
+missing or failed. Feeds, analytics, layers and the API work without it.</p>
+<ol>
+<li>Install Node.js 20.19 or later, which comes with <code>npm</code>.</li>
+<li>Install Wakeline again, with <code>pip install --force-reinstall --no-cache-dir</code>.
+In a clone, run <code>make console</code>.</li>
+<li>Reload this page.</li>
+</ol>
+</html>
+"""
+
+
+class _Assets(StaticFiles):
+    """Files with a digest in their names, so that they never change."""
+
+    async def check_config(self) -> None:
+        """A console that was not built has no folder, and then no file is found."""
+
+    def file_response(self, *arguments, **options) -> Response:  # type: ignore[no-untyped-def]
+        response = super().file_response(*arguments, **options)
+        response.headers["Cache-Control"] = "public, max-age=31536000, immutable"
+        # Windows' registry may call scripts plain text, which browsers refuse to run.
+        if str(arguments[0]).endswith((".js", ".mjs")):
+            response.headers["Content-Type"] = "text/javascript; charset=utf-8"
+        return response
+
+
+def mount(app: FastAPI, folder: Path = STATIC) -> None:
+    def page(request: Request) -> Response:
+        index = folder / "index.html"
+        if index.exists():
+            return FileResponse(index, headers=_PAGE_HEADERS)
+        return HTMLResponse(_NOT_BUILT, headers=_PAGE_HEADERS)
+
+    app.add_route("/", page, include_in_schema=False)
+    for name in _PAGES:
+        for path in (f"/{name}", f"/{name}/{{item}}"):
+            app.add_route(path, page, include_in_schema=False)
+    assets = _Assets(directory=folder / "assets", check_dir=False)
+    app.mount("/assets", GZipMiddleware(assets, compresslevel=3))
