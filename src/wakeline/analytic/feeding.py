@@ -1,8 +1,10 @@
 """Opens the feeds of a live analytic where its state left them."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
 
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.setup import Setup
@@ -13,7 +15,17 @@ from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.units import wall_time
 from wakeline.engine.inflow import Inflow, Replays, Streams, cursor_note, saved_clock
 from wakeline.engine.intake import LoggedStream, open_stream
+from wakeline.engine.intake.lent import LentStream
 from wakeline.store.checkpoints import Checkpoints
+
+
+@dataclass(frozen=True)
+class Lent:
+    """What a server gives an analytic in place of feeds of its own."""
+
+    streams: Mapping[str, LentStream] = field(default_factory=dict)
+    # How far the workspace's replay had played when the analytic was new.
+    played: int | None = None
 
 
 def open_feeds(
@@ -23,10 +35,11 @@ def open_feeds(
     alarms: Alarms,
     wake: Callable[[], None],
     stack: ExitStack,
+    lent: Lent,
 ) -> tuple[Inflow, dict[str, LoggedStream]]:
     """The inflow, and those of its feeds that have yet to be started. `stack` closes them."""
     feeds = plan.definition.feeds
-    _check_same_feeds(feeds, store)
+    _check_same_feeds(feeds, store, lent)
     streams: dict[str, Stream] = {}
     logged: dict[str, LoggedStream] = {}
     for name, feed in feeds.items():
@@ -34,13 +47,16 @@ def open_feeds(
         with under("feeds", name):
             if isinstance(feed, Recording):
                 tables = {each: plan.tables[each] for each in feeds}
-                return Replays(tables, feed.pace, saved_clock(store).get("now")), {}
-            if isinstance(feed, GeneratedFeed):
+                return Replays(tables, feed.pace, saved_clock(store).get("now", lent.played)), {}
+            if name in lent.streams:
+                streams[name] = lent.streams[name]
+            elif isinstance(feed, GeneratedFeed):
                 streams[name] = feed.connect(needs, cursor)
             elif isinstance(feed, ReceivingFeed):
+                start = plan.definition.start or feed.start
                 stream = open_stream(
                     name,
-                    feed,
+                    feed.model_copy(update={"start": start}),
                     needs,
                     cursor,
                     folder=None if setup.is_dry_run else setup.folder,
@@ -50,19 +66,24 @@ def open_feeds(
                 )
                 streams[name] = logged[name] = stack.enter_context(closing(stream))
     max_future = {name: feed.max_future for name, feed in feeds.items()}
-    down_times = {name: stream.down_times for name, stream in logged.items()}
+    down_times = {
+        n: s.down_times for n, s in streams.items() if isinstance(s, LoggedStream | LentStream)
+    }
     return Streams(streams, max_future, wall_time, store, down_times), logged
 
 
-def _check_same_feeds(feeds: dict[str, Feed | Recording], store: Checkpoints) -> None:
+def _check_same_feeds(feeds: dict[str, Feed | Recording], store: Checkpoints, lent: Lent) -> None:
     """Cursors and track state mean nothing for another file, or for other track ids."""
     noted = store.note("feeds")
-    before = noted if isinstance(noted, dict) and saved_clock(store) else {}
+    before: dict[str, Any] = noted if isinstance(noted, dict) and saved_clock(store) else {}
     now = {name: _identity(feed) for name, feed in feeds.items()}
     for name, feed in feeds.items():
         # A replay has no cursor but the clock, so a new one would start in its middle.
         is_stranger = isinstance(feed, Recording) or not before.keys() & now.keys()
-        if before and before.get(name, None if is_stranger else now[name]) != now[name]:
+        then = before.get(name, [None, None] if is_stranger else now[name])
+        # The server keeps the cursor of a feed that it lends, whatever its type.
+        compared = slice(1 if name in lent.streams else 2)
+        if before and then[compared] != now[name][compared]:
             raise ConfigError(
                 "The saved state is from a feed with another name, file or track.",
                 "feeds",
@@ -73,7 +94,8 @@ def _check_same_feeds(feeds: dict[str, Feed | Recording], store: Checkpoints) ->
         store.set_note("feeds", dict(now))
 
 
-def _identity(feed: Feed | Recording) -> str:
-    """A digest, since a path may hold a secret."""
+def _identity(feed: Feed | Recording) -> list[str]:
+    """Of its tracks and of its origin. Digests, since a path may hold a secret."""
     file = feed.reads() if isinstance(feed, Recording) else ""
-    return hashlib.sha256(repr((feed.kind, str(file), feed.track)).encode()).hexdigest()
+    parts = feed.track, (feed.kind, str(file))
+    return [hashlib.sha256(repr(part).encode()).hexdigest() for part in parts]

@@ -9,7 +9,7 @@ from threading import Event
 from pydantic import JsonValue
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.feeding import open_feeds
+from wakeline.analytic.feeding import Lent, open_feeds
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.refreshing import Refresher
 from wakeline.analytic.rejected import RejectedOutput
@@ -20,9 +20,12 @@ from wakeline.core.alarms import Alarms
 from wakeline.core.errors import DiskFullError, RunError
 from wakeline.core.receiving import OverloadedError
 from wakeline.core.units import SECOND, to_datetime
+from wakeline.engine.batch import Progress
 from wakeline.engine.delivery import ALARM_SCHEMA, Outbox
 from wakeline.engine.inflow import saved_clock
-from wakeline.engine.live import LiveRun
+from wakeline.engine.intake import LoggedStream
+from wakeline.engine.intake.lent import LentStream
+from wakeline.engine.live import LiveRun, Watcher
 from wakeline.engine.outcome import REJECTED, Counts, Outcome
 from wakeline.store.checkpoints import Checkpoints
 
@@ -39,19 +42,20 @@ def run_until_stopped(setup: Setup, *, fresh: bool, host: str, port: int | None)
         store = stack.enter_context(
             closing(Checkpoints(None if setup.is_dry_run else setup.folder))
         )
-        plan = _first_plan(setup.definition)
+        plan = first_plan(setup.definition)
         if fresh:
             # Only an analytic that can start may throw its state away.
             plan.graph(plan.feed_schemas())
             store.start_afresh()
-        run = _Run(setup, plan, store, stack)
+        run = Running(setup, plan, store, stack)
         with stop_on_signal() as stop:
-            run.start(host, port)
-            run.work(stop)
+            run.start()
+            run.listen(host, port)
+            run.work(stop, setup.reporter.progress)
             return run.finish(stop)
 
 
-def _first_plan(definition: Definition) -> Plan:
+def first_plan(definition: Definition) -> Plan:
     """A source that is refreshed may well fail now and then, so its first load is waited for."""
     while True:
         try:
@@ -70,45 +74,53 @@ def _first_plan(definition: Definition) -> Plan:
         return plan
 
 
-class _Run:
-    def __init__(self, setup: Setup, plan: Plan, store: Checkpoints, stack: ExitStack) -> None:
-        self._setup, self._plan = setup, plan
-        self._alarms, self._wake = Alarms(), Event()
+class Running:
+    def __init__(
+        self,
+        setup: Setup,
+        plan: Plan,
+        store: Checkpoints,
+        stack: ExitStack,
+        lent: Lent | None = None,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self._setup, self._plan, self._lent = setup, plan, lent or Lent()
+        self.alarms, self.wake = Alarms(), Event()
         outputs = {**setup.outputs, REJECTED: RejectedOutput(rows=setup.rejected)}
-        self._outbox = stack.enter_context(
+        self.outbox = stack.enter_context(
             closing(
-                Outbox(outputs, store, setup.folder, self._alarms, setup.definition.variables.mask)
+                Outbox(outputs, store, setup.folder, self.alarms, setup.definition.variables.mask)
             )
         )
         definition, alarmed = setup.definition, plan.wiring.alarm_outputs
-        self._outbox.route_alarms(alarmed, definition.name)
+        self.outbox.route_alarms(alarmed, definition.name)
         # Nothing else would end the restored alarms of items that an edit has removed.
         refreshed = [name for name, each in definition.sources.items() if each.refresh]
-        for trouble, item in list(self._alarms.active):
+        for trouble, item in list(self.alarms.active):
             if item not in {"", *outputs, *definition.feeds, *refreshed}:
-                self._alarms.end(trouble, item)
+                self.alarms.end(trouble, item)
 
         # Closed before the outbox, so that nothing more is acknowledged while that drains.
         self._intake = stack.enter_context(ExitStack())
         self._inflow, self._feeds = open_feeds(
-            setup, plan, store, self._alarms, self._wake.set, self._intake
+            setup, plan, store, self.alarms, self.wake.set, self._intake, self._lent
         )
         if self._inflow.ended and saved_clock(store):
             setup.reporter.say("Every feed had already ended. Run with --fresh to start again.")
         standing = dict.fromkeys(alarmed, ALARM_SCHEMA)
-        self._live = LiveRun(plan.graph, self._inflow, self._outbox, store, standing)
-        self._live.add_sources(plan.flowing_sources, plan.set_aside(), again=False)
-        self._refresher = stack.enter_context(
-            closing(Refresher(plan, self._alarms, self._wake.set))
-        )
+        self.live = LiveRun(plan.graph, self._inflow, self.outbox, store, standing, watcher)
+        self.live.add_sources(plan.flowing_sources, plan.set_aside(), again=False)
+        self.refresher = stack.enter_context(closing(Refresher(plan, self.alarms, self.wake.set)))
 
-    def start(self, host: str, port: int | None) -> None:
-        if self._feeds:
+    def start(self) -> None:
+        if self._feeds or self._lent.streams:
             # Where each feed starts is on disk before it accepts a row.
-            self._live.step()
-            self._live.save_clock()
+            self.live.step()
+            self.live.save_clock()
         for stream in self._feeds.values():
             stream.start()
+
+    def listen(self, host: str, port: int | None) -> None:
         feeds = self._setup.definition.feeds.items()
         pushed = {
             n: (each, self._feeds[n].inbox) for n, each in feeds if isinstance(each, HttpFeed)
@@ -127,65 +139,66 @@ class _Run:
             f"Listening on {', '.join(addresses)}. The token is in {listener.token_hint}."
         )
 
-    def work(self, stop: Event) -> None:
+    def work(self, stop: Event, progress: Progress = lambda done, total: None) -> None:
         """Until stopped, or until every feed has ended."""
-        live, chores_at = self._live, 0.0
+        live, chores_at = self.live, 0.0
         while not stop.is_set():
-            self._wake.clear()
+            self.wake.clear()
             try:
                 # A recording can wait for its outputs.
-                must_wait = not self._inflow.is_real_time and self._outbox.is_behind
+                must_wait = not self._inflow.is_real_time and self.outbox.is_behind
                 is_busy = not must_wait and live.step()
                 if must_wait:
-                    self._outbox.deliver(live.now)
-                if time.monotonic() > chores_at:
+                    self.outbox.deliver(live.now)
+                if time.monotonic() > chores_at or self.refresher.has_news:
                     self._do_chores()
                     chores_at = time.monotonic() + _CHORES_EVERY_S
             except DiskFullError as error:
-                self._alarms.start("disk_full", "state", error.message)
+                self.alarms.start("disk_full", "state", error.message)
                 stop.wait(_CHORES_EVERY_S)
                 continue
             if live.is_saved:
-                self._alarms.end("disk_full", "state")
-            self._setup.reporter.progress(*self._inflow.progress or (live.counts.read, None))
+                self.alarms.end("disk_full", "state")
+            progress(*self._inflow.progress or (live.counts.read, None))
             if live.has_ended:
                 break
             if not is_busy:
-                self._wake.wait(_IDLE_WAIT_S)
+                self.wake.wait(_IDLE_WAIT_S)
 
     def finish(self, stop: Event) -> Counts:
-        self._live.save_clock()
+        self.live.save_clock()
         self._intake.close()
-        left = self._outbox.finish(is_final=self._live.has_ended, stop=stop)
-        if left and self._live.has_ended:
+        left = self.outbox.finish(is_final=self.live.has_ended, stop=stop)
+        if left and self.live.has_ended:
             message = f"{left:,} rows could not be delivered, and stay queued."
             raise RunError(message, hint="Run the analytic again once its outputs are back.")
-        return self._live.counts
+        return self.live.counts
 
     def _do_chores(self) -> None:
         # What finds no room in a feed's log stays where it is, for next time.
-        with suppress(OverloadedError), self._outbox.take_resends() as resends:
-            for name in resends.keys() & self._feeds.keys():
-                self._feeds[name].resend(resends[name])
-        if not self._live.is_saved:
+        with suppress(OverloadedError), self.outbox.take_resends() as resends:
+            feeds: dict[str, LoggedStream | LentStream] = {**self._feeds, **self._lent.streams}
+            for name in resends.keys() & feeds.keys():
+                feeds[name].resend(resends[name])
+        if not self.live.is_saved:
             return
-        if changed := self._refresher.adopt(self._live.schemas):
+        if changed := self.refresher.adopt(self.live.schemas):
             set_aside = Outcome()
             for name, table in changed.items():
                 set_aside.set_aside(name, table.rejects)
             flowing = {n: t for n, t in self._plan.flowing_sources.items() if n in changed}
-            self._live.add_sources(flowing, set_aside, again=True)
-            self._live.rebuild()
+            self.live.add_sources(flowing, set_aside, again=True)
+            self.live.rebuild()
 
     def _status(self) -> JsonValue:
-        counts, mask = self._live.counts, self._setup.definition.variables.mask
+        counts, mask = self.live.counts, self._setup.definition.variables.mask
         alarms = [
             {
                 **asdict(each),
                 "cause": mask(each.cause),
                 "since": to_datetime(each.since).isoformat(),
             }
-            for each in list(self._alarms.active.values())
+            for each in list(self.alarms.active.values())
         ]
         feeds = {name: stream.health for name, stream in self._feeds.items()}
         for health in feeds.values():
@@ -195,6 +208,6 @@ class _Run:
             "analytic": self._setup.definition.name,
             "counts": {name: getattr(counts, name) for name in names},
             "feeds": dict(feeds),
-            "outputs": self._outbox.health,
+            "outputs": self.outbox.health,
             "alarms": list(alarms),
         }

@@ -17,13 +17,25 @@ class Refresher:
         self._plan, self._alarms, self._wake = plan, alarms, wake
         self._stop = Event()
         self._loaded: dict[str, Table] = {}
+        # By source, what has its thread load it without waiting.
+        self._asked: dict[str, Event] = {}
         for name, source in plan.definition.sources.items():
             if source.refresh:
-                arguments = (self._keep_loading, name, source.refresh / SECOND)
-                Thread(target=copy_context().run, args=arguments, daemon=True).start()
+                self._follow(name, source.refresh / SECOND)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._loaded)
 
     def close(self) -> None:
         self._stop.set()
+        for asked in self._asked.values():
+            asked.set()
+
+    def load_now(self, name: str) -> None:
+        if name not in self._asked:
+            self._follow(name, None)
+        self._asked[name].set()
 
     def adopt(self, feeds: dict[str, Schema]) -> dict[str, Table]:
         """Put into the plan the sources that have changed, if the steps still work with them."""
@@ -42,8 +54,17 @@ class Refresher:
             self._alarms.end("refresh_failed", name)
         return adopted
 
-    def _keep_loading(self, name: str, every_s: float) -> None:
-        while not self._stop.wait(every_s):
+    def _follow(self, name: str, every_s: float | None) -> None:
+        self._asked[name] = Event()
+        arguments = (self._keep_loading, name, every_s)
+        Thread(target=copy_context().run, args=arguments, daemon=True).start()
+
+    def _keep_loading(self, name: str, every_s: float | None) -> None:
+        while True:
+            self._asked[name].wait(every_s)
+            self._asked[name].clear()
+            if self._stop.is_set():
+                return
             try:
                 table = self._plan.load(name)
             except Exception as error:

@@ -1,7 +1,5 @@
 """The `wakeline` command. Each command imports what it needs, so that `--help` is quick."""
 
-import atexit
-import gc
 import io
 import sys
 from typing import Annotated
@@ -10,17 +8,20 @@ import typer
 
 from wakeline.cli.analytics import check_command, run_command, test_command
 from wakeline.cli.inspect import inspect_command
+from wakeline.cli.schedule import schedule_command
+from wakeline.cli.serve import serve_command
 from wakeline.cli.set_aside import rejected_command, resend_command
 from wakeline.core.errors import WakelineError
+from wakeline.core.startup import spare_the_collector
 from wakeline.core.text import printable
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("run")(run_command)
 app.command("check")(check_command)
 app.command("test")(test_command)
 app.command("inspect")(inspect_command)
+app.command("schedule")(schedule_command)
+app.command("serve")(serve_command)
 app.command("rejected")(rejected_command)
 app.command("resend")(resend_command)
 
@@ -43,9 +44,7 @@ def _options(
 
 
 def main() -> None:
-    # Imports make many objects that live to the end. Scanning them slows both start and exit.
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    spare_the_collector()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

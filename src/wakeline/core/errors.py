@@ -1,9 +1,11 @@
 """Errors that a user can act on. They are shown as a message, never as a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 _MOST_NAMES_LISTED = 12
 
@@ -61,6 +63,13 @@ def under(*key: str | int) -> Iterator[None]:
         raise
     finally:
         CURRENT_KEY.reset(token)
+
+
+def unexpected(error: BaseException) -> str:
+    """Says where, but not in a library's own words, which may quote an address or a password."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name} line {frame.lineno}"
+    return f"It failed unexpectedly ({type(error).__name__} in {place})."
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

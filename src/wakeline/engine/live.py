@@ -37,6 +37,16 @@ class Outlet(Protocol):
         """After each step: all rows up to `now` on the analytic's clock are committed."""
 
 
+class Watcher(Protocol):
+    """Is shown what passed each input and step, given their schemas."""
+
+    def saving(self, passed: Mapping[str, pl.DataFrame], schemas: Mapping[str, Schema]) -> None:
+        """Inside the step's transaction."""
+
+    def saved(self, passed: Mapping[str, pl.DataFrame], schemas: Mapping[str, Schema]) -> None:
+        """Once that is on disk."""
+
+
 class LiveRun:
     def __init__(
         self,
@@ -45,10 +55,12 @@ class LiveRun:
         outlet: Outlet,
         store: Checkpoints,
         standing: Mapping[str, Schema] | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         """`plan` makes the graph for the feeds whose schemas are known. `standing` has the
         outputs that are no part of a graph."""
         self._standing = {REJECTED: REJECTED_SCHEMA, **(standing or {})}
+        self._watcher = watcher
         self.counts = Counts()
         self._plan, self._inflow, self._outlet, self._store = plan, inflow, outlet, store
         clock = saved_clock(store)
@@ -158,6 +170,8 @@ class LiveRun:
                 store.set_note("sources", list(self._sent))
                 self._journal.save()
                 self._outlet.enqueue(outcome.by_output())
+                if self._watcher:
+                    self._watcher.saving(outcome.passed, self._flow.graph.schemas)
         except DiskFullError:
             self._uncommitted = outcome
             raise
@@ -166,6 +180,8 @@ class LiveRun:
         self.counts.add_outcome(outcome)
         self._outlet.deliver(self.now)
         self._inflow.committed()
+        if self._watcher:
+            self._watcher.saved(outcome.passed, self._flow.graph.schemas)
 
     def _source_rows(self, fed: Mapping[str, pl.DataFrame]) -> dict[str, pl.DataFrame]:
         """They come before the rows that were fed."""

@@ -1,4 +1,4 @@
-"""A feed's rows, from before their sender is acknowledged until the engine has committed them."""
+"""A feed's rows, from before their sender is acknowledged until no reader needs them."""
 
 import json
 import secrets
@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.store import schemas
 from wakeline.store.database import Database, from_blob, to_blobs
 
 FORMAT_VERSION = 1
@@ -22,43 +23,44 @@ _MOST_SPARE_PAGES = 16_384
 _PAGES_FREED_A_TRIM = 1_024
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
+# The labels of entries that are not rows.
+REJECTED, GONE = "rejected", "gone"
+
+_MARK = "number, received, rows_so_far, bytes_so_far"
 _TABLES = (
     "notes (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
     "frames (name TEXT NOT NULL, arrow BLOB NOT NULL)",
     # A number is never used again, so it serves as a cursor. `label` says what the rows are.
     """entries (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, received INTEGER NOT NULL,
-        height INTEGER NOT NULL, size INTEGER NOT NULL, label TEXT NOT NULL, arrow BLOB NOT NULL
+        number INTEGER PRIMARY KEY, received INTEGER NOT NULL,
+        rows_so_far INTEGER NOT NULL, bytes_so_far INTEGER NOT NULL,
+        label TEXT NOT NULL, arrow BLOB NOT NULL
     )""",
 )
 
 
-class Extent(NamedTuple):
-    """Entries that follow each other: the last one's number and receipt, and the size of all."""
+class Mark(NamedTuple):
+    """The place after an entry: its number and receipt, and all that was ever logged up to it."""
 
-    last: int
-    received: int
-    rows: int
-    size: int
+    entry: int = 0
+    received: int = 0
+    rows: int = 0
+    size: int = 0
 
 
 class FeedLog:
     """One writer appends. Readers keep their own cursors, and see only what is on disk."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, *, is_writer: bool = True) -> None:
         self.database = Database(path, FORMAT_VERSION)
-        self._turn = Lock()
+        self._turn, self._is_writer = Lock(), is_writer
         try:
-            # Some builds overwrite all that is deleted, which would double the writing.
-            self.database.run("PRAGMA secure_delete = FAST")
-            with self.database.transaction():
-                for table in _TABLES:
-                    self.database.run(f"CREATE TABLE IF NOT EXISTS {table}")
-                if self.note("identity") is None:
-                    self.set_note("identity", secrets.token_hex(8))
+            if is_writer:
+                self._create()
             self.identity = self.note("identity")
-            ((last,),) = self.database.run("SELECT total(seq) FROM sqlite_sequence")
-            self.kept = self.extent(0, int(last))
+            # What is kept lies between these. Only the writer's follow the log.
+            self.start = self.trimmed()
+            self.end = self._last_mark("") or self.start
         except BaseException:
             self.database.close()
             raise
@@ -67,42 +69,50 @@ class FeedLog:
     def appending(self, frames: Iterable[tuple[str, pl.DataFrame]], at: int) -> Iterator[None]:
         """Add labelled frames, in one commit with whatever else is changed inside."""
         entries = [
-            (part.height, len(blob), label, blob)
+            (0 if label in (REJECTED, GONE) else part.height, label, blob)
             for label, frame in frames
             for piece in frame.iter_slices(BATCH_ROWS)
             for part, blob in to_blobs(piece)
         ]
-        insert = "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?)"
         with self._turn:
+            end = self.end
             with self.database.transaction():
-                for entry in entries:
-                    self.database.run(insert, at, *entry)
+                for rows, label, blob in entries:
+                    end = Mark(end.entry + 1, at, end.rows + rows, end.size + len(blob))
+                    insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)"
+                    self.database.run(insert, *end, label, blob)
                 yield
-            last, _, rows, size = self.kept
-            rows += sum(entry[0] for entry in entries)
-            size += sum(entry[1] for entry in entries)
-            self.kept = Extent(last + len(entries), at, rows, size)
+            self.end = end
 
-    def extent(self, after: int, through: int) -> Extent:
-        sums = "ifnull(max(received), 0), ifnull(sum(height), 0), ifnull(sum(size), 0)"
-        query = f"SELECT {sums} FROM entries WHERE number > ? AND number <= ?"
-        return Extent(through, *self.database.run(query, after, through)[0])
+    def trimmed(self) -> Mark:
+        """Where what is kept begins."""
+        noted: Any = self.note("trimmed")
+        return Mark(*noted or ())
 
-    def next_batch(self, after: int, until: int) -> Extent | None:
-        """The entries after a cursor that were received by `until`, up to a batch's size."""
-        if after >= (last := self.kept.last):
+    def mark_at(self, entry: int) -> Mark:
+        return self._last_mark("WHERE number <= ?", entry) or self.trimmed()
+
+    def next_batch(self, after: Mark, until: int) -> Mark | None:
+        """The end of the entries that were received by `until`, up to a batch's size."""
+        if self._is_writer and after.entry >= self.end.entry:
             return None
-        query = "SELECT number, received, height, size FROM entries WHERE number BETWEEN ? AND ?"
-        found = self.database.run(
-            f"{query} ORDER BY number LIMIT {_BATCH_ENTRIES}", after + 1, last
-        )
-        batch, rows, size = None, 0, 0
-        for number, received, height, length in found:
-            rows, size = rows + height, size + length
-            if received > until or (batch and (rows > BATCH_ROWS or size > _BATCH_BYTES)):
+        query = f"SELECT {_MARK} FROM entries WHERE number > ? ORDER BY number LIMIT ?"
+        batch = None
+        for mark in map(Mark._make, self.database.run(query, after.entry, _BATCH_ENTRIES)):
+            is_full = mark.rows - after.rows > BATCH_ROWS or mark.size - after.size > _BATCH_BYTES
+            if mark.received > until or (batch and is_full):
                 break
-            batch = Extent(number, received, rows, size)
+            batch = mark
         return batch
+
+    def batch_before(self, end: Mark, rows: int) -> Mark:
+        """The start of the last entries up to a mark that have about so many rows."""
+        query = f"SELECT {_MARK} FROM entries WHERE number < ? ORDER BY number DESC LIMIT ?"
+        marks = [Mark._make(each) for each in self.database.run(query, end.entry, _BATCH_ENTRIES)]
+        for mark in marks:
+            if end.rows - mark.rows >= rows or end.size - mark.size >= _BATCH_BYTES:
+                return mark
+        return marks[-1] if len(marks) == _BATCH_ENTRIES else self.trimmed()
 
     def read(self, after: int, through: int) -> list[tuple[str, pl.DataFrame]]:
         """Labelled frames in order. Neighbours of one label and schema come as one."""
@@ -111,16 +121,16 @@ class FeedLog:
         runs = groupby(entries, lambda entry: (entry[0], _schema_message(entry[1])))
         return [(label, _joined(head, [blob for _, blob in run])) for (label, head), run in runs]
 
-    def trim(self, through: int) -> None:
+    def trim(self, through: Mark) -> None:
         """Delete the entries that no reader needs any more."""
         with self._turn:
-            if not (gone := self.extent(0, through)).size:
+            if through.entry <= self.start.entry:
                 return
             with self.database.transaction():
-                self.database.run("DELETE FROM entries WHERE number <= ?", through)
+                self.database.run("DELETE FROM entries WHERE number <= ?", through.entry)
+                self.set_note("trimmed", list(through))
                 self._give_back_room()
-            kept = self.kept
-            self.kept = kept._replace(rows=kept.rows - gone.rows, size=kept.size - gone.size)
+            self.start = through
 
     def try_writing(self, size: int) -> None:
         """Raises DiskFullError unless there is room for that many bytes."""
@@ -143,6 +153,18 @@ class FeedLog:
         self.database.run("DELETE FROM frames WHERE name = ?", name)
         for _, blob in () if frame is None else to_blobs(frame):
             self.database.run("INSERT INTO frames VALUES (?, ?)", name, blob)
+
+    def _create(self) -> None:
+        with self.database.transaction():
+            for table in _TABLES:
+                self.database.run(f"CREATE TABLE IF NOT EXISTS {table}")
+            self.database.run(f"CREATE {schemas.TABLE}")
+            if self.note("identity") is None:
+                self.set_note("identity", secrets.token_hex(8))
+
+    def _last_mark(self, where: str, *values: int) -> Mark | None:
+        query = f"SELECT {_MARK} FROM entries {where} ORDER BY number DESC LIMIT 1"
+        return next(map(Mark._make, self.database.run(query, *values)), None)
 
     def _give_back_room(self) -> None:
         """Shrink the file after a large backlog, a little at each trim."""

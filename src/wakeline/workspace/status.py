@@ -33,6 +33,11 @@ class Problem(Report):
     def of(cls, error: WakelineError) -> Self:
         return cls(message=error.message, hint=error.hint, key=list(error.key), place=error.place)
 
+    def __str__(self) -> str:
+        error = WakelineError(self.message, *self.key, hint=self.hint)
+        error.place = self.place
+        return str(error)
+
 
 class AlarmStatus(Report):
     trouble: str
@@ -83,6 +88,10 @@ class CountsStatus(Report):
     without_position: int = 0
     late: int = 0
     written: int = 0
+
+    @classmethod
+    def of(cls, counts: object) -> Self:
+        return cls.model_validate(counts, from_attributes=True)
 
 
 class ItemStatus(Report):

@@ -28,7 +28,7 @@ class Labels:
         keys, fields = schema.keys, self._options.fields
         return json.dumps(
             {
-                "settings": self._settings,
+                "settings": self.settings,
                 "renamed": {each.rename: name for name, each in fields.items() if each.rename},
                 "crs": None if self._options.crs else keys.crs,
                 "has_own_geometry": schema.has("position") and not (keys.x or keys.geometry),
@@ -36,10 +36,10 @@ class Labels:
         )
 
     def is_current(self, label: str) -> bool:
-        return bool(json.loads(label)["settings"] == self._settings)
+        return bool(json.loads(label)["settings"] == self.settings)
 
     @cached_property
-    def _settings(self) -> str:
+    def settings(self) -> str:
         names = sorted(InputOptions.model_fields.keys() - _WITHOUT_EFFECT)
         settings = [getattr(self._options, name) for name in names], sorted(self._needs)
         return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]

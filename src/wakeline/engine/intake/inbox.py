@@ -38,7 +38,7 @@ class LogInbox(Inbox):
         log: FeedLog,
         writer: LogWriter,
         *,
-        limit: int,
+        is_full: Callable[[], bool],
         identity: str,
         alarms: Alarms,
         wake: Callable[[], None],
@@ -49,17 +49,20 @@ class LogInbox(Inbox):
         self.disk = DiskWatch(alarms, log)
         # The latest records lacked a key field, and no good row has come since.
         self.is_keyless = False
-        self._name, self._log, self._writer = name, log, writer
-        self._limit, self._wake = limit, wake
+        self.accepted = self.rejected = 0
+        self.last_row: int | None = None
+        # Whoever holds `writing` may put another writer in this one's place.
+        self.writer, self.writing = writer, Lock()
+        self._name, self._is_full, self._wake = name, is_full, wake
         self._queue, self._lock = deque[_Ticket](), Lock()
 
     @property
     def cursor(self) -> JsonValue:
-        return self._writer.cursor
+        return self.writer.cursor
 
     @property
     def is_full(self) -> bool:
-        return self._log.kept.size >= self._limit
+        return self._is_full()
 
     def put(
         self,
@@ -103,7 +106,7 @@ class LogInbox(Inbox):
     def _lead(self) -> None:
         group = self._next_group()
         try:
-            with under("feeds", self._name):
+            with under("feeds", self._name), self.writing:
                 try:
                     self._write(group)
                 except BaseException as error:
@@ -132,7 +135,7 @@ class LogInbox(Inbox):
     def _write(self, group: list[_Ticket]) -> None:
         for ticket in group:
             if ticket.put.key:
-                ticket.result = self._writer.keys.receipt(ticket.put.key, wall_time())
+                ticket.result = self.writer.keys.receipt(ticket.put.key, wall_time())
         if not (new := [ticket for ticket in group if ticket.result is None]):
             return
         self.disk.review()
@@ -141,13 +144,17 @@ class LogInbox(Inbox):
         if self.is_full:
             raise OverloadedError("The analytic is behind, and the feed's log is full.")
         try:
-            receipts = self._writer.write([ticket.put for ticket in new])
+            receipts = self.writer.write([ticket.put for ticket in new])
         except DiskFullError as error:
             self.disk.report(error, sum(len(m) for each in new for m in each.put.messages))
             raise
         for ticket, receipt in zip(new, receipts, strict=True):
             ticket.result = receipt
-        self.key_fields.report(self._writer.key_trouble)
+            self.accepted += receipt.accepted
+            self.rejected += receipt.rejected
+        if any(each.accepted for each in receipts):
+            self.last_row = wall_time()
+        self.key_fields.report(self.writer.key_trouble)
         if any(each.accepted or each.rejected for each in receipts):
             self.is_keyless = bool(self.key_fields.cause) and not any(r.accepted for r in receipts)
         self._wake()

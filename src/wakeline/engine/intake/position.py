@@ -1,49 +1,48 @@
 """Where in a feed's log an analytic starts."""
 
 import logging
-from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.engine.intake.writer import CURSOR, REPLY, SCHEMA
 from wakeline.store.feed_keys import FeedKeys
-from wakeline.store.feed_log import FeedLog
+from wakeline.store.feed_log import FeedLog, Mark
 
 logger = logging.getLogger(__name__)
 
 
-class Position(NamedTuple):
-    """The last entry that was taken, and when that was received."""
-
-    entry: int = 0
-    received: int = 0
+def cursor_at(log: FeedLog, mark: Mark) -> JsonValue:
+    return {"log": log.identity, "mark": list(mark)}
 
 
-def resume(name: str, log: FeedLog, cursor: JsonValue) -> Position:
-    if isinstance(cursor, dict) and cursor.get("log") == log.identity:
-        entry, received = cursor["entry"], cursor["received"]
-        assert isinstance(entry, int)
-        assert isinstance(received, int)
-        return Position(min(entry, log.kept.last), received)
-    logger.warning("The log of '%s' was removed, and with it any rows that waited there.", name)
-    return Position()
+def resume(name: str, log: FeedLog, cursor: JsonValue, otherwise: Mark) -> Mark:
+    start = log.trimmed()
+    if not (isinstance(cursor, dict) and cursor.get("log") == log.identity):
+        logger.warning("The log of '%s' was removed, and with it any rows that waited there.", name)
+        return otherwise
+    assert isinstance(cursor["mark"], list)
+    mark = min(Mark._make(cursor["mark"]), log.end)
+    if (missed := start.rows - mark.rows) > 0:
+        message = "Missed %s row(s) of '%s', which were past its `retain` while this was stopped."
+        logger.warning(message, f"{missed:,}", name)
+    return max(mark, start)
 
 
-def start_anew(name: str, log: FeedLog, feed: ReceivingFeed) -> Position:
+def start_anew(name: str, log: FeedLog, feed: ReceivingFeed) -> Mark:
     """Forget what an earlier analytic left, but for rows that this one asks for."""
-    waiting = log.kept.rows
+    waiting = log.end.rows - log.start.rows
     # A feed with a cursor reads from the start again. Rows from the log would make those late.
     if waiting and feed.start == "earliest" and log.note(CURSOR) is None:
-        return Position()
+        return log.start
     keys = FeedKeys(log.database)
     with log.database.transaction():
         log.set_note(SCHEMA, None)
         log.set_note(CURSOR, None)
         log.set_frame(REPLY, None)
         keys.clear()
-    log.trim(log.kept.last)
+    log.trim(log.end)
     if waiting:
         message = "Skipped %s acknowledged row(s) that waited in the log of '%s'."
         logger.warning(message, f"{waiting:,}", name)
-    return Position(log.kept.last)
+    return log.end

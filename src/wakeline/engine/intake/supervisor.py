@@ -3,15 +3,13 @@
 import logging
 import random
 import time
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from threading import Thread
 
 from pydantic import BaseModel, SecretStr
 
-from wakeline.core.errors import ConfigError, RunError, WakelineError, under
+from wakeline.core.errors import ConfigError, RunError, WakelineError, under, unexpected
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.engine.intake.down_times import DownTimes
 from wakeline.engine.intake.inbox import LogInbox
@@ -31,7 +29,7 @@ class Supervisor:
         self.failures = 0
         # Trying again would not help.
         self.fatal: ConfigError | None = None
-        self.down_times = DownTimes(self._brings_no_rows)
+        self.down_times = DownTimes(self.brings_no_rows)
 
     @property
     def is_started(self) -> bool:
@@ -77,10 +75,7 @@ class Supervisor:
         except WakelineError as error:
             return self._masked(f"{error.message} {error.hint}".strip())
         except BaseException as error:
-            # A library's own words may quote an address or a password.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name} line {frame.lineno}"
-            return f"It failed unexpectedly ({type(error).__name__} in {place})."
+            return unexpected(error)
         return "The connection was closed."
 
     def _watch(self) -> None:
@@ -92,7 +87,7 @@ class Supervisor:
             with suppress(RunError):
                 inbox.disk.review()
 
-    def _brings_no_rows(self) -> bool:
+    def brings_no_rows(self) -> bool:
         inbox = self._inbox
         if not self.is_started or inbox.connection.cause or inbox.disk.cause:
             return True

@@ -19,10 +19,8 @@ from wakeline.engine.intake.decoding import SENDER, Message, refused
 from wakeline.engine.intake.edits import Labels, read_again
 from wakeline.engine.intake.reading import Haul, MessageReader
 from wakeline.store.feed_keys import FeedKeys
-from wakeline.store.feed_log import FeedLog
+from wakeline.store.feed_log import GONE, REJECTED, FeedLog
 
-# The labels of log entries that are not rows.
-REJECTED, GONE = "rejected", "gone"
 # What the log keeps beside its entries.
 SCHEMA, CURSOR, REPLY = "schema", "cursor", "reply"
 
@@ -39,18 +37,16 @@ class Put:
 
 
 class LogWriter:
-    def __init__(self, log: FeedLog, feed: ReceivingFeed, needs: Set[Key], received: int) -> None:
+    def __init__(self, log: FeedLog, feed: ReceivingFeed, needs: Set[Key]) -> None:
         self._log, self.keys, self.labels = log, FeedKeys(log.database), Labels(feed, needs)
         self._max_future = MAX_FUTURE if feed.max_future is None else feed.max_future
         self._saved, self.cursor = log.note(SCHEMA), log.note(CURSOR)
         self._reply = log.frame(REPLY)
         # Of the latest row. No later one is dated before it, whatever the wall clock does.
-        self._received = max(received, log.extent(0, log.kept.last).received)
+        self._received = log.end.received
         self._reader, self._reading = MessageReader(feed, needs, self._saved), Lock()
         # Has every field of every logged row: it is set before a reader can see the row.
         self.schema: Schema | None = self._reader.schema
-        self.accepted = self.rejected = 0
-        self.last_row: int | None = None
 
     @property
     def key_trouble(self) -> str:
@@ -93,8 +89,13 @@ class LogWriter:
             with self._reading:
                 self.schema = self._reader.schema
         self._saved, self.cursor, self._reply, self._received = saved, cursor, reply, received
-        self._count(receipts, received)
         return receipts
+
+    def refresh(self) -> None:
+        """The writer's own schema is never behind the log."""
+
+    def is_current(self, label: str, rows: pl.DataFrame) -> bool:
+        return self.labels.is_current(label)
 
     def read_again(self, label: str, rows: pl.DataFrame) -> Haul:
         with self._reading:
@@ -132,13 +133,6 @@ class LogWriter:
         if rejects is not None:
             rejected.update(rejects[SENDER].filter(rejects["dropped"]).to_list())
         return [Receipt(accepted[sender], rejected[sender]) for sender in range(senders)]
-
-    def _count(self, receipts: Sequence[Receipt], received: int) -> None:
-        accepted = sum(each.accepted for each in receipts)
-        self.accepted += accepted
-        self.rejected += sum(each.rejected for each in receipts)
-        if accepted:
-            self.last_row = received
 
 
 def _is_same(one: pl.DataFrame | None, other: pl.DataFrame | None) -> bool:

@@ -1,0 +1,104 @@
+"""A feed whose log the server writes, for several analytics to read."""
+
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import polars as pl
+from pydantic import JsonValue
+
+from wakeline.core.columns import is_hidden
+from wakeline.core.connector import Feed, Recording
+from wakeline.core.receiving import ReceivingFeed
+from wakeline.core.rejects import reject
+from wakeline.core.schema import KEY_COLUMNS, Key, Schema
+from wakeline.engine.intake.down_times import DownTimes
+from wakeline.engine.intake.edits import Labels, read_again
+from wakeline.engine.intake.log_stream import LogStream, Reading
+from wakeline.engine.intake.position import resume
+from wakeline.engine.intake.reading import Haul, MessageReader
+from wakeline.engine.intake.writer import SCHEMA
+from wakeline.store.feed_log import FeedLog, Mark
+from wakeline.store.schemas import StoredSchema
+
+# Notes in the log: the keys that the writer insists on, and the schema of a feed that makes rows.
+NEEDS, TYPED = "needs", "typed"
+
+
+def reading_of(log: FeedLog, feed: Feed | Recording, needs: Set[Key]) -> Reading:
+    return _Decoded(log, feed, needs) if isinstance(feed, ReceivingFeed) else _Typed(log)
+
+
+class LentStream(LogStream):
+    def __init__(
+        self,
+        name: str,
+        log: FeedLog,
+        reading: Reading,
+        cursor: JsonValue,
+        start: Mark,
+        *,
+        is_down: Callable[[], bool],
+        resend: Callable[[Sequence[str]], object],
+    ) -> None:
+        """`start` is where the server has placed the analytic, should it have no cursor here."""
+        taken = start if cursor is None else resume(name, log, cursor, start)
+        super().__init__(log, taken, reading)
+        self.down_times, self.resend = DownTimes(is_down), resend
+
+
+class _Decoded:
+    """The writer's rows serve as they are, unless the reader has other settings or more needs."""
+
+    def __init__(self, log: FeedLog, feed: ReceivingFeed, needs: Set[Key]) -> None:
+        self._log, self._feed, self._needs = log, feed, needs
+        self._noted: object = ()
+        self.schema: Schema | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        saved = self._log.note(SCHEMA)
+        their_needs: Any = self._log.note(NEEDS) or []
+        if (saved, their_needs) == self._noted:
+            return
+        self._noted, self._labels = (saved, their_needs), Labels(self._feed, {*their_needs})
+        self._reader = MessageReader(self._feed, {*their_needs, *self._needs}, saved)
+        # Where a needed key cannot be derived, the step that needs it is the one to say so.
+        schema = self._reader.schema or MessageReader(self._feed, {*their_needs}, saved).schema
+        self._learn(schema)
+
+    def is_current(self, label: str, rows: pl.DataFrame) -> bool:
+        has_keys = all(KEY_COLUMNS[key] in rows for key in self._needs)
+        return has_keys and self._labels.is_current(label)
+
+    def read_again(self, label: str, rows: pl.DataFrame) -> Haul:
+        haul = read_again(label, rows, self._reader)
+        self._learn(self._reader.schema)
+        return haul
+
+    def _learn(self, schema: Schema | None) -> None:
+        """A schema only gains fields."""
+        if schema and self.schema:
+            lost = {n: kind for n, kind in self.schema.fields.items() if n not in schema.columns}
+            schema = schema.with_columns(lost)
+        self.schema = schema or self.schema
+
+
+class _Typed:
+    def __init__(self, log: FeedLog) -> None:
+        self._log = log
+        self._digest: JsonValue = None
+        self.schema: Schema | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        if (digest := self._log.note(TYPED)) != self._digest:
+            self._digest = digest
+            self.schema = StoredSchema.load(self._log.database, str(digest)).schema
+
+    def is_current(self, label: str, rows: pl.DataFrame) -> bool:
+        kinds = self.schema.columns if self.schema else {}
+        return all(rows.schema.get(name) == kind for name, kind in kinds.items())
+
+    def read_again(self, label: str, rows: pl.DataFrame) -> Haul:
+        fields = rows.select(name for name in rows.columns if not is_hidden(name))
+        return Haul(rejects=[reject(fields, "The row is from before the feed was edited.")])

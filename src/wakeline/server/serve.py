@@ -1,0 +1,45 @@
+"""`wakeline serve`: a workspace behind a port, until it is told to stop."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from wakeline.analytic.signals import stop_on_signal
+from wakeline.connectors.http import bound, url_of
+from wakeline.connectors.http.server import serving
+from wakeline.core.errors import CURRENT_KEY
+from wakeline.core.text import printable
+from wakeline.server.app import application
+from wakeline.workspace.workspace import Workspace
+
+
+def where_the_token_is(url: str, workspace: Workspace) -> str:
+    return f"Serving {workspace.root} at {url}\nThe token is in {workspace.secrets.token_hint}."
+
+
+def serve(
+    root: Path, host: str, port: int, greeting: Callable[[str, Workspace], str] = where_the_token_is
+) -> None:
+    with closing(Workspace(root)) as workspace, bound(host, port) as sock, stop_on_signal() as stop:
+        log = logging.getLogger("wakeline")
+        log.setLevel(logging.INFO)
+        log.addHandler(_Log(workspace.mask))
+        # Other handlers would not mask secrets.
+        log.propagate = False
+        workspace.start()
+        with serving(application(workspace), sock):
+            print(greeting(url_of(host, sock), workspace), file=sys.stderr, flush=True)
+            stop.wait()
+
+
+class _Log(logging.Handler):
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        super().__init__()
+        self._mask = mask
+
+    def emit(self, record: logging.LogRecord) -> None:
+        item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(printable(f"{level}{item}{self._mask(record.getMessage())}"), file=sys.stderr)

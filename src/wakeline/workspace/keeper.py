@@ -1,0 +1,231 @@
+"""Keeps one analytic running as its file says, or else as its file last made sense."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from wakeline.core.errors import RunError, WakelineError
+from wakeline.workspace import messages
+from wakeline.workspace.feeds import Feeds
+from wakeline.workspace.messages import Ended, Job
+from wakeline.workspace.process import Process
+from wakeline.workspace.readers import Start
+from wakeline.workspace.runs import Run
+from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.status import Problem
+from wakeline.workspace.version import Version
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Attempt:
+    version: Version
+    process: Process
+    began: float = field(default_factory=time.monotonic)
+
+
+class Keeper:
+    """A version is first tried in a process of its own. Only if it is sound there does the one
+    that runs make way for it."""
+
+    def __init__(
+        self, name: str, feeds: Feeds, scheduler: Scheduler, changed: Callable[[], None]
+    ) -> None:
+        self.name, self._feeds, self._scheduler, self._changed = name, feeds, scheduler, changed
+        # What the file says, or else why it says nothing; and the last version that proved sound.
+        self.latest: Version | None = None
+        self.file_problem: Problem | None = None
+        self.sound: Version | None = None
+        self.is_stopped = self.has_ended = False
+        self.restarts = 0
+        # Why its process last ended, until the next has lasted.
+        self.failure: Problem | None = None
+        self.trial: Attempt | None = None
+        self.live: Attempt | None = None
+        self.run: Attempt | None = None
+        self._is_fresh = False
+
+    @property
+    def in_force(self) -> Version | None:
+        """What a run that starts now would use."""
+        if self.latest and not (self.latest.is_invalid and self.sound):
+            return self.latest
+        return self.sound
+
+    @property
+    def versions(self) -> list[Version]:
+        """Those that run or may soon, the one that runs last."""
+        found = (self.latest, self.sound, self.live.version if self.live else None)
+        return [each for each in found if each]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [each for each in (self.trial, self.live, self.run) if each]
+
+    def uses(self, feed: str) -> bool:
+        return any(feed in each.hosted.values() for each in self.versions)
+
+    def propose(self, version: Version | WakelineError) -> None:
+        if isinstance(version, WakelineError):
+            problem = Problem.of(version)
+            if problem != self.file_problem:
+                log.error("[%s] %s", self.name, version)
+            self.latest, self.file_problem = None, problem
+            return
+        self.file_problem = None
+        if not version.is_like(self.latest):
+            self.latest = self.sound if version.is_like(self.sound) else version
+            self.has_ended = self.has_ended and self.latest is self.sound
+
+    def start(self, *, fresh: bool) -> None:
+        self.is_stopped = self.has_ended = False
+        for version in self.versions:
+            version.try_now()
+        if fresh:
+            self._is_fresh, self.sound = True, None
+            for attempt in filter(None, (self.trial, self.live)):
+                attempt.process.stop()
+
+    def stop(self) -> None:
+        self.is_stopped, self.sound, self.failure, self._is_fresh = True, None, None, False
+        for attempt in self.attempts:
+            attempt.process.stop()
+
+    def wait(self) -> None:
+        """Until its processes are gone, once it has been stopped."""
+        for attempt in self.attempts:
+            attempt.process.join()
+        self.tend()
+
+    def place_readers(self, *, anew: bool = False) -> None:
+        """Fix where it starts in each feed that it has not read before."""
+        for version in self.versions:
+            for name, key in version.hosted.items():
+                if feed := self._feeds.hosted.get(key):
+                    feed.place(self.name, earliest=version.starts_earliest(name), anew=anew)
+
+    def launch(self, run: Run) -> None:
+        version = self.in_force
+        assert version is not None
+        self.run = self._spawn(version, run)
+
+    def tend(self) -> None:
+        for attempt in self.attempts:
+            attempt.process.kill_if_overdue()
+        self._tend_run()
+        self._tend_live()
+        self._tend_trial()
+        if not (self.trial or self.is_stopped or self.has_ended) and (version := self._to_try()):
+            self.trial = self._spawn(version, None)
+
+    def _to_try(self) -> Version | None:
+        latest = self.latest
+        if latest and not latest.definition.is_live:
+            # With nothing to fall back on, its runs will show what is wrong.
+            if not (self.sound and (self.live or self.sound.definition.schedule)):
+                self.sound = latest
+            return latest if latest is not self.sound and latest.is_due else None
+        running = self.live.version if self.live else None
+        if latest and latest is not running and latest.is_due:
+            return latest
+        sound = self.sound
+        return (
+            sound if sound and sound.definition.is_live and not running and sound.is_due else None
+        )
+
+    def _tend_run(self) -> None:
+        if self.run and (ended := self.run.process.ended):
+            if ended.problem:
+                log.error("[%s] The run failed: %s", self.name, ended.problem)
+            else:
+                self._is_fresh = False
+            self._scheduler.finished(self.name, ended.counts, ended.problem)
+            self.run = None
+
+    def _tend_live(self) -> None:
+        if not (live := self.live):
+            return
+        process, version = live.process, live.version
+        ended = process.ended
+        if process.progress and not (process.was_stopped and self._is_fresh):
+            for name, mark in process.progress.done.items():
+                if feed := self._feeds.hosted.get(version.hosted[name]):
+                    feed.readers.advance(self.name, mark)
+        if process.progress and not process.was_stopped:
+            self.sound, self._is_fresh = version, False
+            version.problem, version.is_invalid = None, False
+        if not ended:
+            return
+        self.live = None
+        if process.was_stopped:
+            return
+        if ended.problem is None:
+            self.has_ended = version is self.latest or self.latest is None
+            return
+        self._failed(live, ended)
+        if process.progress:
+            self.restarts += 1
+            self.failure = ended.problem
+        elif ended.is_invalid and self.sound not in (None, version):
+            # Each further try would interrupt the version that works.
+            version.give_up()
+
+    def _tend_trial(self) -> None:
+        if not (trial := self.trial):
+            return
+        process, version = trial.process, trial.version
+        if ended := process.ended:
+            self.trial = None
+            if process.was_stopped:
+                return
+            if version.definition.is_live or ended.is_invalid:
+                self._failed(trial, ended)
+                return
+            self.sound, version.problem, version.is_invalid = version, None, False
+            if self.live:
+                self.live.process.stop()
+        elif version not in (self.latest, self.sound):
+            process.stop()
+        elif process.is_prepared and not process.was_stopped:
+            if self.live:
+                self.live.process.stop()
+            elif not self.run:
+                self._go(trial)
+
+    def _go(self, trial: Attempt) -> None:
+        starts = self._starts(trial.version)
+        if starts.keys() == trial.version.hosted.keys():
+            self.trial, self.live = None, trial
+            trial.process.tell(messages.Go(starts))
+
+    def _starts(self, version: Version) -> dict[str, Start]:
+        feeds = {name: self._feeds.hosted.get(key) for name, key in version.hosted.items()}
+        starts = {name: f.readers.places.get(self.name) for name, f in feeds.items() if f}
+        return {name: start for name, start in starts.items() if start}
+
+    def _failed(self, attempt: Attempt, ended: Ended) -> None:
+        problem = ended.problem or Problem(message="Its process ended.")
+        if problem != attempt.version.problem:
+            log.error("[%s] %s", self.name, problem)
+        lasted_s = time.monotonic() - attempt.began
+        attempt.version.failed(problem, is_invalid=ended.is_invalid, lasted_s=lasted_s)
+
+    def _spawn(self, version: Version, run: Run | None) -> Attempt:
+        names = version.hosted
+        logs = {name: self._feeds.path_of(key) for name, key in names.items()}
+        unread = {name for name, start in self._starts(version).items() if not start.mark.entry}
+        process = Process(
+            Job(version.draft, logs, unread, self._is_fresh, run),
+            news=partial(self._feeds.news, names),
+            resend=partial(self._resend, names),
+            changed=self._changed,
+        )
+        return Attempt(version, process)
+
+    def _resend(self, names: dict[str, str], asked: messages.Resend) -> None:
+        if not (feed := self._feeds.hosted.get(names[asked.feed])):
+            raise RunError("The feed is gone.")
+        feed.resend(asked.records)

@@ -1,0 +1,119 @@
+"""What the server and an analytic's process tell each other."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from wakeline.analytic.draft import Draft
+from wakeline.core.alarms import Alarm
+from wakeline.core.schema import Schema
+from wakeline.store.feed_log import Mark
+from wakeline.workspace.readers import Start
+from wakeline.workspace.runs import Run
+from wakeline.workspace.status import CountsStatus, OutputStatus, Problem, StepStatus
+
+
+@dataclass(frozen=True)
+class Job:
+    """With a `run`, one run of a batch analytic. Without, the process checks the analytic,
+    says that it is `Prepared`, and runs it live if it is told to `Go`."""
+
+    draft: Draft
+    # By feed that the server hosts.
+    logs: Mapping[str, Path]
+    # Those that it will read from their first row on.
+    unread: Set[str]
+    fresh: bool
+    run: Run | None
+
+
+@dataclass(frozen=True)
+class Go:
+    starts: Mapping[str, Start]
+
+
+@dataclass(frozen=True)
+class News:
+    """Sent whenever a feed has new rows, and as a heartbeat."""
+
+    down: Set[str]
+    alarms: Sequence[Alarm]
+
+
+@dataclass(frozen=True)
+class LoadAgain:
+    source: str
+
+
+@dataclass(frozen=True)
+class Tap:
+    step: str
+    after: int | None
+
+
+@dataclass(frozen=True)
+class Resent:
+    is_taken: bool
+
+
+class Stop:
+    pass
+
+
+Order = Go | News | LoadAgain | Tap | Resent | Stop
+
+
+class Prepared:
+    pass
+
+
+class Stopping:
+    """It takes no more rows."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The first one shows that the analytic has taken up its saved state."""
+
+    counts: CountsStatus
+    steps: dict[str, StepStatus]
+    outputs: dict[str, OutputStatus]
+    alarms: Sequence[Alarm]
+    # By feed, what is not asked for again.
+    done: Mapping[str, Mark]
+    # The analytic's clock, if that is the wall's.
+    now: int | None
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+
+
+@dataclass(frozen=True)
+class Tapped:
+    """A step's latest rows, and how many since the cursor asked for are not among them."""
+
+    rows: pl.DataFrame
+    schema: Schema
+    cursor: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Resend:
+    feed: str
+    records: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Ended:
+    counts: CountsStatus | None = None
+    problem: Problem | None = None
+    # Whether the analytic itself is wrong, so that another try would end alike.
+    is_invalid: bool = False
+
+
+Reply = Prepared | Stopping | Progress | Warned | Tapped | Resend | Ended

@@ -1,0 +1,154 @@
+"""An analytic's process, as the server sees it. Nothing here waits for a process that hangs."""
+
+import multiprocessing
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Thread
+
+from wakeline.core.errors import WakelineError
+from wakeline.workspace import messages
+from wakeline.workspace.errors import ConflictError
+from wakeline.workspace.messages import Ended, Job, News, Order, Progress, Reply, Tapped
+from wakeline.workspace.status import Problem
+from wakeline.workspace.worker import work
+
+# Then a process that was told to stop is killed, which loses nothing.
+STOP_PATIENCE_S = 15.0
+_HEARTBEAT_S = 1.0
+_ANSWER_PATIENCE_S = 2.0
+_WARNINGS_KEPT = 20
+
+
+class Process:
+    def __init__(
+        self,
+        job: Job,
+        *,
+        news: Callable[[], News],
+        resend: Callable[[messages.Resend], object],
+        changed: Callable[[], None],
+    ) -> None:
+        """The three are called from threads of its own; `changed` when it is prepared, has
+        started or has ended."""
+        self._news, self._resend, self._changed = news, resend, changed
+        self.is_prepared = False
+        self.progress: Progress | None = None
+        self.warnings = deque[str](maxlen=_WARNINGS_KEPT)
+        # Set once the process is gone.
+        self.ended: Ended | None = None
+        self._is_gone = False
+        self._kill_at: float | None = None
+        self._orders, self._has_mail, self._is_stopping = deque[Order](), Event(), Event()
+        self._tapping, self._tapped = Lock(), SimpleQueue[Tapped]()
+
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=work, args=(theirs,))
+        self._process.start()
+        self.pid = self._process.pid
+        theirs.close()
+        self._sender = Thread(target=self._send, args=(job,), daemon=True)
+        self._receiver = Thread(target=self._receive, daemon=True)
+        self._sender.start()
+        self._receiver.start()
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._kill_at is not None
+
+    def tell(self, order: Order) -> None:
+        self._orders.append(order)
+        self._has_mail.set()
+
+    def wake(self) -> None:
+        self._has_mail.set()
+
+    def stop(self) -> None:
+        if not self.was_stopped:
+            self._kill_at = time.monotonic() + STOP_PATIENCE_S
+            self.tell(messages.Stop())
+
+    def stop_reading(self) -> None:
+        """Stop, and return once it takes no more rows."""
+        self.stop()
+        if not self._is_stopping.wait(_ANSWER_PATIENCE_S):
+            self._process.kill()
+
+    def kill_if_overdue(self) -> None:
+        if self._kill_at is not None and time.monotonic() >= self._kill_at:
+            self._process.kill()
+
+    def join(self) -> None:
+        self.stop()
+        self._receiver.join(STOP_PATIENCE_S)
+        self._process.kill()
+        self._receiver.join()
+
+    def tap(self, step: str, after: int | None) -> Tapped:
+        with self._tapping:
+            self._tapped = SimpleQueue()
+            self.tell(messages.Tap(step, after))
+            try:
+                return self._tapped.get(timeout=_ANSWER_PATIENCE_S)
+            except Empty:
+                raise ConflictError("The analytic does not answer.") from None
+
+    def _send(self, job: Job) -> None:
+        with suppress(OSError):
+            self._pipe.send(job)
+            while not self._is_gone:
+                self._has_mail.clear()
+                while self._orders:
+                    self._pipe.send(self._orders.popleft())
+                if self.is_prepared:
+                    self._pipe.send(self._news())
+                self._has_mail.wait(_HEARTBEAT_S)
+
+    def _receive(self) -> None:
+        ended = None
+        with suppress(EOFError, OSError):
+            while not isinstance(reply := self._pipe.recv(), Ended):
+                self._hear(reply)
+            ended = reply
+        self._process.join(STOP_PATIENCE_S)
+        self._process.kill()
+        self._process.join()
+        self._is_gone = True
+        self._is_stopping.set()
+        self._has_mail.set()
+        self._sender.join()
+        self._pipe.close()
+        self.ended = ended or Ended(problem=_sudden_end(self._process.exitcode))
+        self._changed()
+
+    def _hear(self, reply: Reply) -> None:
+        match reply:
+            case messages.Prepared():
+                self.is_prepared = True
+                self._changed()
+            case messages.Stopping():
+                self._is_stopping.set()
+            case Progress():
+                before, self.progress = self.progress, reply
+                if before is None:
+                    self._changed()
+            case messages.Warned(text=text) if text not in self.warnings:
+                self.warnings.append(text)
+            case Tapped():
+                self._tapped.put(reply)
+            case messages.Resend():
+                try:
+                    self._resend(reply)
+                    self.tell(messages.Resent(is_taken=True))
+                except WakelineError:
+                    self.tell(messages.Resent(is_taken=False))
+
+
+def _sudden_end(status: int | None) -> Problem:
+    if status is not None and status < 0:
+        hint = "The system does that when memory runs out." if status == -9 else ""
+        return Problem(message=f"Its process was killed by signal {-status}.", hint=hint)
+    return Problem(message=f"Its process ended with status {status}.")

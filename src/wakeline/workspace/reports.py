@@ -1,0 +1,103 @@
+"""The status of each item, from what the supervisor knows."""
+
+from collections.abc import Iterable
+
+from wakeline.core.alarms import Alarm
+from wakeline.core.folders import Kind
+from wakeline.core.units import SECOND, to_datetime, wall_time
+from wakeline.workspace.keeper import Keeper
+from wakeline.workspace.status import AlarmStatus, ItemStatus, State
+from wakeline.workspace.supervisor import Supervisor
+
+# An idle analytic's clock is reported about this often, so less is no lag.
+_REPORTING_S = 2.5
+
+
+def status_of(supervisor: Supervisor, kind: Kind, name: str) -> ItemStatus:
+    if kind == "analytics":
+        return _analytic(supervisor, supervisor.items.analytics[name])
+    item = (supervisor.items.feeds if kind == "feeds" else supervisor.items.sources)[name]
+    component = item.checked.component if item.checked else None
+    status = ItemStatus(
+        kind=kind,
+        name=name,
+        state="ready" if component and kind == "sources" else "invalid",
+        type=component.kind if component else None,
+        summary=component.summary if component else None,
+        problem=item.problem,
+        is_outdated=bool(component and item.problem),
+        used_by=[
+            keeper.name
+            for keeper in supervisor.items.analytics.values()
+            if any((kind, name) in each.definition.borrowed for each in keeper.versions)
+        ],
+    )
+    if kind == "feeds":
+        status.problem = status.problem or supervisor.feeds.problems.get(name)
+        if feed := supervisor.feeds.hosted.get(name):
+            status.feeds = {name: feed.status}
+            has_ended = status.feeds[name].connection == "ended"
+            status.state = "ended" if has_ended else "running" if feed.is_on else "stopped"
+            status.is_outdated = status.problem is not None
+            status.problem = status.problem or feed.problem
+            status.alarms = _alarms(supervisor.feeds.news({name: name}).alarms)
+    return status
+
+
+def _analytic(supervisor: Supervisor, keeper: Keeper) -> ItemStatus:
+    name, live, latest = keeper.name, keeper.live, keeper.latest
+    version = live.version if live else keeper.in_force
+    status = ItemStatus(
+        kind="analytics",
+        name=name,
+        state=_state(keeper),
+        problem=keeper.file_problem or (latest.problem if latest else None),
+        restarts=keeper.restarts,
+    )
+    if version is None:
+        return status
+    definition, hosted = version.definition, supervisor.feeds.hosted
+    status.type, status.summary = "live" if definition.is_live else "batch", definition.summary
+    status.uses = [used for _, used in definition.borrowed]
+    status.is_outdated = version is not latest and status.problem is not None
+    status.feeds = {own: hosted[key].status for own, key in version.hosted.items() if key in hosted}
+    status.warnings = supervisor.scheduler.warnings(name, definition.schedule)
+    for key in version.hosted.values():
+        trouble = hosted[key].problem if key in hosted else supervisor.feeds.problems.get(key)
+        status.problem = status.problem or trouble
+    if keeper.failure and keeper.failure != status.problem:
+        status.warnings.append(f"It was restarted. {keeper.failure.message}")
+    if (due := supervisor.scheduler.next_run(name)) is not None:
+        status.next_run = to_datetime(due)
+    if attempt := live or keeper.run or keeper.trial:
+        status.pid = attempt.process.pid
+        status.warnings += attempt.process.warnings
+    if live and (progress := live.process.progress):
+        status.counts, status.steps = progress.counts, progress.steps
+        status.outputs, status.alarms = progress.outputs, _alarms(progress.alarms)
+        if progress.now is not None:
+            behind_s = (wall_time() - progress.now) / SECOND
+            status.lag_s = behind_s if behind_s > _REPORTING_S else 0
+    return status
+
+
+def _state(keeper: Keeper) -> State:
+    version = keeper.in_force
+    if keeper.run or (keeper.live and keeper.live.process.progress and not keeper.is_stopped):
+        return "running"
+    if keeper.is_stopped:
+        return "stopped"
+    if version is None or (version.is_invalid and not keeper.attempts):
+        return "invalid"
+    if not version.definition.is_live:
+        return "scheduled" if version.definition.schedule else "ready"
+    if keeper.has_ended:
+        return "ended"
+    return "restarting" if version.problem else "starting"
+
+
+def _alarms(alarms: Iterable[Alarm]) -> list[AlarmStatus]:
+    return [
+        AlarmStatus(trouble=a.trouble, item=a.item, cause=a.cause, since=to_datetime(a.since))
+        for a in alarms
+    ]

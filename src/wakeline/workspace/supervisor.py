@@ -1,0 +1,151 @@
+"""Makes what runs agree with the items. Its caller takes turns at it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
+from pathlib import Path
+
+from wakeline.core.connector import Feed, Recording
+from wakeline.core.folders import STATE
+from wakeline.core.schema import Key
+from wakeline.core.units import wall_time
+from wakeline.workspace.feeds import Feeds, Wish
+from wakeline.workspace.items import Items
+from wakeline.workspace.keeper import Keeper
+from wakeline.workspace.runs import RunHistory
+from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.switches import Switches
+
+TRIM_EVERY_S = 5.0
+_RATE_EVERY_S = 1.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        root: Path,
+        switches: Switches,
+        runs: RunHistory,
+        clock: Callable[[], int],
+        changed: Callable[[], None],
+    ) -> None:
+        """`changed` is called, from any thread, when it is worth tending at once."""
+        self._switches, self._changed = switches, changed
+        self.feeds = Feeds(root / STATE / "feeds", self._wake_readers)
+        self.scheduler = Scheduler(runs, self._launch, clock)
+        self.items = Items(root, self._new_keeper)
+        # By feed, the analytics that read it now.
+        self._reading: dict[str, list[Keeper]] = {}
+        self._schedules: dict[str, object] = {}
+        self._arranged_for: object = None
+        self._trim_at = self._rate_at = 0.0
+
+    def read_files(self, environment: Mapping[str, str], secrets: Mapping[str, str]) -> None:
+        self.items.read(environment, secrets)
+        for name in self._schedules.keys() - self.items.analytics.keys():
+            del self._schedules[name]
+            self.scheduler.pause(name)
+        for name, keeper in self.items.analytics.items():
+            keeper.is_stopped = self._switches.is_stopped("analytics", name)
+        self.arrange()
+
+    def arrange(self) -> None:
+        """After anything has changed that says which feeds and schedules are on."""
+        keepers, wishes = self.items.analytics.values(), self._wishes()
+        for key, wish in wishes.items():
+            if (feed := self.feeds.hosted.get(key)) and feed.reads_otherwise(wish.feed):
+                # They would misread the next rows. Their successors go on where they stop.
+                for keeper in self._reading.get(key, ()):
+                    if keeper.live and key in self.items.feeds:
+                        keeper.live.process.stop_reading()
+        self.feeds.arrange(wishes)
+        for keeper in keepers:
+            if not keeper.is_stopped:
+                keeper.place_readers()
+            self._schedule(keeper)
+        for key, feed in self.feeds.hosted.items():
+            for name in list(feed.readers.places):
+                reader = self.items.analytics.get(name)
+                if reader and reader.latest and not reader.uses(key):
+                    feed.readers.remove(name)
+            feed.switch(on=wishes[key].is_on)
+        self._arranged_for = self._versions()
+
+    def tend(self) -> None:
+        for name, keeper in list(self.items.leaving.items()):
+            keeper.tend()
+            if not keeper.attempts:
+                del self.items.leaving[name]
+        for keeper in self.items.analytics.values():
+            keeper.tend()
+        if self._versions() != self._arranged_for:
+            self.arrange()
+        self._note_who_reads()
+        self.scheduler.tick()
+        self._look_after_logs()
+
+    def _new_keeper(self, name: str) -> Keeper:
+        return Keeper(name, self.feeds, self.scheduler, self._changed)
+
+    def _versions(self) -> object:
+        return [(each.versions, each.in_force) for each in self.items.analytics.values()]
+
+    def _wishes(self) -> dict[str, Wish]:
+        needs: dict[str, list[Set[Key]]] = defaultdict(list)
+        wishes = {}
+        for keeper in self.items.analytics.values():
+            for version in keeper.versions:
+                for name, key in version.hosted.items():
+                    needs[key].append(version.needs[name])
+                    if key != name:
+                        definition, is_on = version.definition, not keeper.is_stopped
+                        own = definition.feeds[name]
+                        wishes[key] = Wish(own, definition, version.needs[name], is_on)
+        for name, item in self.items.feeds.items():
+            if item.checked and isinstance(feed := item.checked.component, Feed | Recording):
+                common = frozenset.intersection(*map(frozenset, needs[name] or [set()]))
+                is_on = not self._switches.is_stopped("feeds", name)
+                wishes[name] = Wish(feed, item.checked.definition, common, is_on)
+        return wishes
+
+    def _schedule(self, keeper: Keeper) -> None:
+        version = keeper.in_force
+        # A file that is not valid at the server's start keeps its place in its schedule.
+        if version is None and not keeper.is_stopped:
+            return
+        schedule = version.definition.schedule if version and not keeper.is_stopped else None
+        if self._schedules.get(keeper.name, ()) != schedule:
+            self._schedules[keeper.name] = schedule
+            self.scheduler.set(keeper.name, schedule)
+
+    def _launch(self, name: str, run_time: int) -> None:
+        run = self.scheduler.running(name)
+        assert run is not None
+        self.items.analytics[name].launch(run)
+
+    def _note_who_reads(self) -> None:
+        reading = defaultdict(list)
+        for keeper in self.items.analytics.values():
+            for key in keeper.live.version.hosted.values() if keeper.live else ():
+                reading[key].append(keeper)
+        self._reading = dict(reading)
+        for key, feed in self.feeds.hosted.items():
+            feed.reading = {keeper.name for keeper in reading[key]}
+
+    def _wake_readers(self, key: str) -> None:
+        for keeper in self._reading.get(key, ()):
+            if live := keeper.live:
+                live.process.wake()
+
+    def _look_after_logs(self) -> None:
+        now, feeds = time.monotonic(), self.feeds.hosted.values()
+        if now >= self._rate_at:
+            self._rate_at = now + _RATE_EVERY_S
+            for feed in feeds:
+                feed.note_rate()
+        if now >= self._trim_at:
+            self._trim_at = now + TRIM_EVERY_S
+            keepers = {**self.items.leaving, **self.items.analytics}.values()
+            started = {each.name for each in keepers if each.attempts or not each.is_stopped}
+            for feed in feeds:
+                feed.trim(wall_time(), started)

@@ -1,0 +1,82 @@
+"""One version of an analytic, and when it is worth trying to start."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from wakeline.analytic.definition import Definition
+from wakeline.analytic.draft import Draft
+from wakeline.analytic.wiring import Wiring
+from wakeline.analytic.yaml_file import YamlFile
+from wakeline.core.folders import Kind
+from wakeline.core.receiving import ReceivingFeed
+from wakeline.workspace.status import Problem
+
+FIRST_PAUSE_S = 1.0
+LONGEST_PAUSE_S = 60.0
+# A file that it reads may yet be mended, which no edit of the analytic would show.
+_PAUSE_WHEN_INVALID_S = 120.0
+
+
+class Version:
+    def __init__(self, draft: Draft, secrets: Mapping[str, str]) -> None:
+        """Raises ConfigError for all that shows without reading any data."""
+        self.definition = definition = Definition(draft)
+        with definition.explaining():
+            self.needs = Wiring(definition).needs
+        shelf: dict[Kind, dict[str, YamlFile]] = {}
+        for (kind, name), file in definition.borrowed.items():
+            shelf.setdefault(kind, {})[name] = file
+        self.draft = replace(draft, shelf=shelf)
+        files = [draft.file, *definition.borrowed.values()]
+        used = {
+            name: value for name, value in secrets.items() if any(name in f.text for f in files)
+        }
+        # The order of keys counts, and comments do not.
+        self._substance = repr([file.data for file in files]), used
+
+        self.problem: Problem | None = None
+        self.is_invalid = False
+        self._pause, self._due_at = FIRST_PAUSE_S, 0.0
+
+    def is_like(self, other: "Version | None") -> bool:
+        return other is not None and self._substance == other._substance
+
+    @property
+    def hosted(self) -> dict[str, str]:
+        """By feed that the server runs for it, the workspace's name for that feed."""
+        definition, names = self.definition, {}
+        for name, feed in definition.feeds.items():
+            if ("feeds", name) in definition.borrowed:
+                names[name] = name
+            elif isinstance(feed, ReceivingFeed):
+                names[name] = f"{definition.name}/{name}"
+        return names
+
+    @property
+    def pushed(self) -> set[str]:
+        """Its own `http` feeds."""
+        feeds = self.definition.feeds
+        return {n for n, key in self.hosted.items() if key != n and feeds[n].kind == "http"}
+
+    def starts_earliest(self, feed: str) -> bool:
+        own = getattr(self.definition.feeds[feed], "start", None)
+        return (self.definition.start or own) == "earliest"
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def try_now(self) -> None:
+        self._pause, self._due_at = FIRST_PAUSE_S, 0.0
+
+    def failed(self, problem: Problem, *, is_invalid: bool, lasted_s: float) -> None:
+        self.problem, self.is_invalid = problem, is_invalid
+        if lasted_s > LONGEST_PAUSE_S:
+            self._pause = FIRST_PAUSE_S
+        self._due_at = time.monotonic() + (_PAUSE_WHEN_INVALID_S if is_invalid else self._pause)
+        self._pause = min(self._pause * 2, LONGEST_PAUSE_S)
+
+    def give_up(self) -> None:
+        self._due_at = math.inf

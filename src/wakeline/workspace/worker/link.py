@@ -1,0 +1,82 @@
+"""The process's end of its pipe to the server."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from threading import Lock, Thread
+from typing import Any, NoReturn
+
+from wakeline.core.receiving import OverloadedError
+from wakeline.workspace import messages
+from wakeline.workspace.messages import Go, Job, News, Order, Reply
+
+# With no word for this long the server stands still, and so do its feeds.
+_SILENCE_S = 3.0
+
+
+class Link:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._sending, self._handing = pipe, Lock(), Lock()
+        self.job: Job = self._next()
+        self._go, self._resent = SimpleQueue[Go](), SimpleQueue[bool]()
+        self._news, self._heard_at = News(frozenset(), ()), -_SILENCE_S
+        self._early: list[Order] = []
+        self._handle: Callable[[Order], None] = self._keep
+        Thread(target=self._listen, name="server", daemon=True).start()
+
+    def tell(self, reply: Reply) -> None:
+        try:
+            with self._sending:
+                self._pipe.send(reply)
+        except OSError:
+            _leave()
+
+    def wait_for_go(self) -> Go:
+        self.tell(messages.Prepared())
+        return self._go.get()
+
+    def hand_orders_to(self, handle: Callable[[Order], None]) -> None:
+        with self._handing:
+            self._handle = handle
+            for order in self._early:
+                handle(order)
+
+    def is_down(self, feed: str) -> bool:
+        return feed in self._news.down or time.monotonic() - self._heard_at > _SILENCE_S
+
+    def resend(self, feed: str, records: Sequence[str]) -> None:
+        self.tell(messages.Resend(feed, records))
+        if not self._resent.get():
+            raise OverloadedError("The feed cannot take rows now.")
+
+    def _next(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            _leave()
+
+    def _keep(self, order: Order) -> None:
+        if isinstance(order, messages.LoadAgain):
+            self._early.append(order)
+
+    def _listen(self) -> None:
+        while True:
+            match order := self._next():
+                case Go():
+                    self._go.put(order)
+                case messages.Resent():
+                    self._resent.put(order.is_taken)
+                case messages.Stop():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                case News():
+                    self._news, self._heard_at = order, time.monotonic()
+            with self._handing:
+                self._handle(order)
+
+
+def _leave() -> NoReturn:
+    """The server is gone. Ending at any instant loses nothing, and frees the state for the next."""
+    os._exit(1)

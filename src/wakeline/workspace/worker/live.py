@@ -1,0 +1,201 @@
+"""A live analytic whose feeds are the server's."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from threading import Event, Thread
+
+import polars as pl
+
+from wakeline.analytic.definition import Definition
+from wakeline.analytic.feeding import Lent
+from wakeline.analytic.live_run import Running, first_plan
+from wakeline.analytic.plan import Plan
+from wakeline.analytic.rejected import RejectedRows
+from wakeline.analytic.reporting import Reporter
+from wakeline.analytic.setup import Setup
+from wakeline.analytic.signals import stop_on_signal
+from wakeline.core.alarms import Trouble
+from wakeline.core.connector import Recording
+from wakeline.core.errors import RunError, under
+from wakeline.core.schema import Schema
+from wakeline.engine.gained_fields import GainedFields
+from wakeline.engine.inflow import cursor_note
+from wakeline.engine.intake.lent import LentStream, reading_of
+from wakeline.engine.outcome import REJECTED, Counts
+from wakeline.store.checkpoints import FORMAT_VERSION, STATE_FILE, Checkpoints, state_folder
+from wakeline.store.database import Database
+from wakeline.store.feed_log import FeedLog
+from wakeline.workspace import messages
+from wakeline.workspace.activity import Recorder
+from wakeline.workspace.rates import Rate
+from wakeline.workspace.status import CountsStatus, OutputStatus
+from wakeline.workspace.worker.link import Link
+from wakeline.workspace.worker.meter import Meter
+
+_REPORT_EVERY_S = 1.0
+_FEED_TROUBLES: tuple[Trouble, ...] = ("feed_down", "key_field_gone")
+
+
+def run_live(link: Link, definition: Definition, reporter: Reporter) -> Counts:
+    """Until it is told to go, an earlier version may be running, and the state is that one's."""
+    folder = state_folder(link.job.draft.file.path, None)
+    plan = first_plan(definition)
+    _rehearse(link, plan, folder)
+    go = link.wait_for_go()
+    rejected = RejectedRows(folder, definition.variables.mask)
+    setup = Setup(definition, definition.outputs, folder, False, rejected, reporter)
+    with ExitStack() as stack:
+        store = stack.enter_context(closing(Checkpoints(folder)))
+        if link.job.fresh:
+            store.start_afresh()
+        lent = _borrow(link, plan, go, store, stack)
+        attendant = _Attendant(link, definition, store, lent)
+        running = Running(setup, plan, store, stack, lent, attendant)
+        with stop_on_signal() as stop:
+            running.start()
+            attendant.attend(running, stop, stack)
+            running.work(stop)
+            attendant.report()
+            return running.finish(stop)
+
+
+def _logs(link: Link, plan: Plan, stack: ExitStack) -> dict[str, FeedLog]:
+    logs = {}
+    for name, path in link.job.logs.items():
+        if not isinstance(plan.definition.feeds[name], Recording):
+            logs[name] = FeedLog(path, is_writer=False)
+            stack.callback(logs[name].database.close)
+    return logs
+
+
+def _rehearse(link: Link, plan: Plan, folder: Path) -> None:
+    """Raises what would stop the steps from being built, given the feeds' fields by now."""
+    feeds, needs, schemas = plan.definition.feeds, plan.wiring.needs, plan.feed_schemas()
+    with ExitStack() as stack:
+        for name, log in _logs(link, plan, stack).items():
+            with under("feeds", name):
+                schema = reading_of(log, feeds[name], needs[name]).schema
+            if schema and name not in link.job.unread:
+                schemas[name] = schema
+    plan.graph(GainedFields(None if link.job.fresh else _gained(folder)).schemas(schemas))
+
+
+def _gained(folder: Path) -> object:
+    if not (folder / STATE_FILE).exists():
+        return None
+    with closing(Database(folder / STATE_FILE, FORMAT_VERSION)) as database, suppress(RunError):
+        for (noted,) in database.run("SELECT json FROM notes WHERE name = 'fields'"):
+            return json.loads(noted)
+    return None
+
+
+def _borrow(link: Link, plan: Plan, go: messages.Go, store: Checkpoints, stack: ExitStack) -> Lent:
+    streams = {}
+    for name, log in _logs(link, plan, stack).items():
+        with under("feeds", name):
+            streams[name] = LentStream(
+                name,
+                log,
+                reading_of(log, plan.definition.feeds[name], plan.wiring.needs[name]),
+                store.note(cursor_note(name)),
+                go.starts[name].mark,
+                is_down=partial(link.is_down, name),
+                resend=partial(link.resend, name),
+            )
+        # However soon the first rows came, a field that they lack is waited for.
+        if not streams[name].done.entry:
+            streams[name].schema = plan.feed_schemas().get(name)
+    played = [start.played for start in go.starts.values() if start.played is not None]
+    return Lent(streams, min(played, default=None))
+
+
+class _Attendant:
+    """Watches the run for the server, and carries out its orders."""
+
+    def __init__(self, link: Link, definition: Definition, store: Checkpoints, lent: Lent) -> None:
+        self._link, self._definition, self._streams = link, definition, lent.streams
+        self._is_real_time = not any(isinstance(f, Recording) for f in definition.feeds.values())
+        self._meter = Meter([*definition.inputs, *definition.steps])
+        self._recorder = Recorder(store.database, definition)
+        self._rates = defaultdict[str, Rate](Rate)
+        self._running: Running
+        self._stop: Event
+
+    def saving(self, passed: Mapping[str, pl.DataFrame], schemas: Mapping[str, Schema]) -> None:
+        self._recorder.record(passed, schemas)
+
+    def saved(self, passed: Mapping[str, pl.DataFrame], schemas: Mapping[str, Schema]) -> None:
+        self._meter.add(passed, schemas)
+
+    def attend(self, running: Running, stop: Event, stack: ExitStack) -> None:
+        self._running, self._stop = running, stop
+        self._link.hand_orders_to(self._obey)
+        self.report()
+        done = Event()
+        reporter = Thread(target=self._keep_reporting, args=(done,), daemon=True)
+        reporter.start()
+        stack.callback(reporter.join)
+        stack.callback(done.set)
+
+    def report(self) -> None:
+        running, mask = self._running, self._definition.variables.mask
+        counts, outputs = running.live.counts, {}
+        for name, health in running.outbox.health.items():
+            rows = counts.by_output[name]
+            self._rates[name].note(rows)
+            outputs[name] = OutputStatus(
+                rows=rows,
+                rate=self._rates[name].a_second,
+                queued=health["queued"],
+                refused=health["undelivered"],
+                cause=health["last_error"],
+            )
+        del outputs[REJECTED]
+        progress = messages.Progress(
+            CountsStatus.of(counts),
+            self._meter.statuses(is_real_time=self._is_real_time),
+            outputs,
+            [replace(a, cause=mask(a.cause)) for a in list(running.alarms.active.values())],
+            {name: stream.done for name, stream in self._streams.items()},
+            running.live.now if self._is_real_time else None,
+        )
+        self._link.tell(progress)
+
+    def _keep_reporting(self, done: Event) -> None:
+        while not done.wait(_REPORT_EVERY_S):
+            # Counts may change while they are read, and a full disk may refuse even a query.
+            with suppress(RunError, RuntimeError):
+                self.report()
+
+    def _obey(self, order: messages.Order) -> None:
+        running = self._running
+        match order:
+            case messages.News():
+                self._hear(order)
+            case messages.LoadAgain(source=source) if source in self._definition.sources:
+                running.refresher.load_now(source)
+            case messages.Tap(step=step, after=after):
+                self._link.tell(self._meter.tap(step, after))
+            case messages.Stop():
+                self._stop.set()
+                self._link.tell(messages.Stopping())
+        running.wake.set()
+
+    def _hear(self, news: messages.News) -> None:
+        """The feeds' alarms are the analytic's too, so that its outputs can tell of them."""
+        alarms = self._running.alarms
+        raised = {(alarm.trouble, alarm.item) for alarm in news.alarms}
+        for alarm in news.alarms:
+            alarms.start(alarm.trouble, alarm.item or "feeds", alarm.cause)
+        if ("disk_full", "") not in raised:
+            alarms.end("disk_full", "feeds")
+        for name, stream in self._streams.items():
+            stream.down_times.look()
+            for trouble in _FEED_TROUBLES:
+                if (trouble, name) not in raised and name not in news.down:
+                    alarms.end(trouble, name)

@@ -1,0 +1,264 @@
+"""A running workspace. Any thread may use it."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from threading import Event, RLock, Thread
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from wakeline.analytic.draft import Draft
+from wakeline.analytic.yaml_file import YamlFile
+from wakeline.connectors.http import HttpFeed
+from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, unexpected
+from wakeline.core.folders import KINDS, LAYERS, STATE, Kind
+from wakeline.core.receiving import Inbox
+from wakeline.core.units import wall_time
+from wakeline.store.checkpoints import state_folder
+from wakeline.store.layers import Layers
+from wakeline.workspace.errors import ConflictError, NoSuchItemError
+from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.items import Stamps, stamps_of
+from wakeline.workspace.keeper import Keeper
+from wakeline.workspace.messages import LoadAgain, Tapped
+from wakeline.workspace.reports import status_of
+from wakeline.workspace.runs import Run, RunHistory
+from wakeline.workspace.secrets import Secrets
+from wakeline.workspace.status import ItemStatus
+from wakeline.workspace.supervisor import Supervisor
+from wakeline.workspace.switches import Switches
+
+log = logging.getLogger(__name__)
+
+_TEND_EVERY_S = 0.5
+_MAINTAIN_EVERY_S = 3.0
+
+
+class Workspace:
+    def __init__(self, root: Path, clock: Callable[[], int] = wall_time) -> None:
+        """`clock` is what schedules go by."""
+        self.root, self._lock = root.resolve(), RLock()
+        self._changed, self._closing = Event(), Event()
+        self._threads: list[Thread] = []
+        self._seen: Stamps = {}
+        state = self.root / STATE
+        with ExitStack() as held:
+            held.enter_context(_only_server(root))
+            self.secrets, self.layers = Secrets(self.root), Layers(self.root / LAYERS)
+            self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
+            self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
+            self._supervisor = Supervisor(
+                self.root, self._switches, self.runs, clock, self._changed.set
+            )
+            self._items, self._feeds = self._supervisor.items, self._supervisor.feeds
+            self._held = held.pop_all()
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        self.reload()
+        chores = (
+            (self._tend, self._changed, _TEND_EVERY_S),
+            (lambda: self.layers.maintain(wall_time()), self._closing, _MAINTAIN_EVERY_S),
+        )
+        self._threads = [Thread(target=self._repeat, args=each, daemon=True) for each in chores]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._changed.set()
+        for thread in self._threads:
+            thread.join()
+        with self._lock, self._held:
+            keepers = [*self._items.analytics.values(), *self._items.leaving.values()]
+            for keeper in keepers:
+                keeper.stop()
+            for keeper in keepers:
+                keeper.wait()
+            self._feeds.arrange({})
+
+    def reload(self) -> None:
+        """Take up the files and the secrets as they are now."""
+        with self._lock:
+            self._supervisor.read_files(self.environment(), self.secrets.variables())
+        self._changed.set()
+
+    def environment(self) -> Mapping[str, str]:
+        return {**os.environ, **self.secrets.variables()}
+
+    def draft(self, name: str, text: str) -> Draft:
+        """An analytic as it would be, if its file held this text."""
+        file = YamlFile(self._file_of(name), text)
+        with self._lock:
+            return Draft(file, self._items.shelf, self.environment())
+
+    def statuses(self) -> list[ItemStatus]:
+        with self._lock:
+            return [self.status(kind, name) for kind in KINDS for name in self._items.names(kind)]
+
+    def status(self, kind: Kind, name: str) -> ItemStatus:
+        with self._lock:
+            self._items.require(kind, name)
+            return status_of(self._supervisor, kind, name)
+
+    def start_item(self, kind: Kind, name: str, *, fresh: bool = False) -> None:
+        """A batch analytic with no schedule runs once. With `fresh`, an analytic is as new."""
+        with self._lock:
+            self._switchable(kind, name)
+            self._switches.start(kind, name)
+            self._supervisor.read_files(self.environment(), self.secrets.variables())
+            if kind == "feeds" and (feed := self._feeds.hosted.get(name)) and feed.problem:
+                feed.switch(on=False)
+            keeper = self._items.analytics.get(name) if kind == "analytics" else None
+            if keeper:
+                keeper.start(fresh=fresh)
+            self._supervisor.arrange()
+            if keeper and fresh:
+                keeper.place_readers(anew=True)
+            if keeper and keeper.in_force:
+                definition = keeper.in_force.definition
+                if not (definition.is_live or definition.schedule):
+                    self.run_now(name)
+        self._changed.set()
+
+    def stop_item(self, kind: Kind, name: str) -> None:
+        """It stays stopped when the server starts again."""
+        with self._lock:
+            self._switchable(kind, name)
+            self._switches.stop(kind, name)
+            if kind == "analytics":
+                self._items.analytics[name].stop()
+            self._supervisor.arrange()
+        self._changed.set()
+
+    def run_now(self, name: str, at: int | None = None) -> Run:
+        with self._lock:
+            keeper = self._keeper(name)
+            if keeper.latest is None:
+                raise ConflictError(f"The analytic is not valid. {keeper.file_problem}")
+            if keeper.latest.definition.is_live or keeper.live:
+                raise ConflictError("A live analytic has no runs.", hint="Start it instead.")
+            return self._supervisor.scheduler.run_now(name, at)
+
+    def forget(self, kind: Kind, name: str) -> None:
+        """Delete all that is kept for an item whose file is gone, but for the layers it wrote."""
+        with self._lock:
+            self.reload()
+            if name in self._items.names(kind):
+                raise ConflictError(f"'{name}' still has a file.")
+            self._switches.start(kind, name)
+            if kind == "feeds":
+                self._feeds.delete(name)
+            elif kind == "analytics":
+                if keeper := self._items.leaving.pop(name, None):
+                    keeper.wait()
+                self._feeds.forget_reader(name)
+                self.runs.forget(name)
+                shutil.rmtree(self.state_folder(name), ignore_errors=True)
+
+    def receiver(self, name: str) -> tuple[HttpFeed, Inbox | None] | None:
+        """Of /ingest/NAME. It never blocks."""
+        hosted = self._feeds.pushed.get(name)
+        feed = hosted.feed if hosted else None
+        return (feed, hosted.inbox) if hosted and isinstance(feed, HttpFeed) else None
+
+    def feed(self, name: str) -> HostedFeed | None:
+        """One of the workspace's, or as ANALYTIC/NAME an analytic's own."""
+        return self._feeds.hosted.get(name)
+
+    def feed_names(self) -> list[str]:
+        return sorted(self._feeds.hosted)
+
+    def mask(self, text: str) -> str:
+        """Without the values of the feeds' variables."""
+        for feed in self._feeds.hosted.values():
+            text = feed.mask(text)
+        return text
+
+    def tap(self, analytic: str, step: str, after: int | None) -> Tapped:
+        with self._lock:
+            live = self._keeper(analytic).live
+        if not (live and live.process.progress):
+            raise ConflictError("Only a live analytic that is running can be tapped.")
+        if step not in (steps := live.process.progress.steps):
+            raise NoSuchItemError(f"There is no step '{step}'.", hint=suggest(step, steps))
+        return live.process.tap(step, after)
+
+    def state_folder(self, analytic: str) -> Path:
+        return state_folder(self._file_of(analytic), None)
+
+    def source_changed(self, name: str) -> None:
+        """Running analytics load one of the workspace's sources again."""
+        with self._lock:
+            for keeper in self._items.analytics.values():
+                for attempt in keeper.attempts:
+                    if ("sources", name) in attempt.version.definition.borrowed:
+                        attempt.process.tell(LoadAgain(name))
+                for version in keeper.versions:
+                    if ("sources", name) in version.definition.borrowed and not keeper.live:
+                        version.try_now()
+        self._changed.set()
+
+    def _file_of(self, analytic: str) -> Path:
+        return self.root / "analytics" / f"{analytic}.yaml"
+
+    def _keeper(self, name: str) -> Keeper:
+        self._items.require("analytics", name)
+        return self._items.analytics[name]
+
+    def _switchable(self, kind: Kind, name: str) -> None:
+        self._items.require(kind, name)
+        if kind == "sources":
+            raise ConflictError(
+                "A source does not run. It is loaded by the analytics that name it."
+            )
+
+    def _tend(self) -> None:
+        self._changed.clear()
+        # A file that is still being written is left alone until it has been still for a moment.
+        before, self._seen = self._seen, stamps_of(self.root)
+        with self._lock:
+            if self._seen == before and self._seen != self._items.stamps:
+                self.reload()
+            self._supervisor.tend()
+
+    def _repeat(self, chore: Callable[[], None], called: Event, every_s: float) -> None:
+        said = None
+        while not self._closing.is_set():
+            try:
+                chore()
+                said = None
+            except Exception as error:
+                cause = str(error) if isinstance(error, WakelineError) else unexpected(error)
+                if cause != said:
+                    log.error("%s", said := cause)
+            if not self._closing.is_set():
+                called.wait(every_s)
+
+
+def _only_server(root: Path) -> ExitStack:
+    if not root.is_dir():
+        raise ConfigError(f"There is no folder '{root}'.", hint="Make it: an empty one will do.")
+    held = ExitStack()
+    try:
+        (root / STATE).mkdir(mode=0o700, exist_ok=True)
+        held.enter_context(FileLock(root / STATE / "lock", timeout=0, thread_local=False))
+    except Timeout:
+        raise RunError(f"Another server is using '{root}'.") from None
+    except OSError as error:
+        raise RunError(f"Cannot write in '{root}': {error.strerror}.") from None
+    return held

@@ -1,0 +1,82 @@
+"""A real `wakeline serve`, for tests to talk to."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+TOKEN = "main-token-for-tests"
+PATIENCE_S = 120
+
+
+def eventually(look, what="it", patience=PATIENCE_S):
+    """What `look` gives, once that is true."""
+    deadline, pause = time.monotonic() + patience, 0.02
+    while not (found := look()):
+        assert time.monotonic() < deadline, f"Waited in vain for {what}."
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+    return found
+
+
+def write_items(folder, **kinds):
+    """As in `feeds={"vans": {...}}`. An item is a mapping, or its file's text."""
+    for kind, items in kinds.items():
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+        for name, item in items.items():
+            text = item if isinstance(item, str) else json.dumps(item, indent=1)
+            (folder / kind / f"{name}.yaml").write_text(text)
+
+
+class Served:
+    def __init__(self, folder, port, env):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        environment = {**os.environ, "WAKELINE_TOKEN": TOKEN, **(env or {})}
+        self.token = environment["WAKELINE_TOKEN"]
+        self._log = self.folder.with_name(f"{self.folder.name}.{time.monotonic_ns()}.log")
+        command = [sys.executable, "-m", "wakeline", "serve", str(folder), "--port", str(port)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+    def connect(self):
+        def address():
+            assert self.process.poll() is None, self.log
+            return re.search(r" at (http://\S+)", self.log)
+
+        self.url = eventually(address, "the server to listen")[1]
+        self.port = int(self.url.rpartition(":")[2])
+        headers = {"Authorization": f"Bearer {self.token}"}
+        self.client = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+
+    @property
+    def log(self):
+        """All that the server and its analytics have printed."""
+        return self._log.read_text()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def served(folder, *, port=0, env=None):
+    server = Served(folder, port, env)
+    try:
+        server.connect()
+        with server.client:
+            yield server
+    except BaseException:
+        print(server.log)
+        raise
+    finally:
+        server.stop()
