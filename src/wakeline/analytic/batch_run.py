@@ -31,7 +31,8 @@ def run_to_end(setup: Setup) -> Counts:
                 writers[name] = _writer(setup, name, graph.schemas[origin])
             on_failure.callback(writers[name].discard)
         progress = setup.reporter.progress
-        run_batch(graph, plan.flowing_sources, writers, counts, plan.run_time, progress)
+        for name in run_batch(graph, plan.batch_inputs, writers, counts, plan.run_time, progress):
+            _fail(rejected, "sources", name)
         if counts.rejected > at_start.dropped and counts.rejected >= counts.read:
             _fail(rejected)
         publish(writers)

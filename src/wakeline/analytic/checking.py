@@ -15,7 +15,7 @@ def check(path: Path) -> Iterator[str]:
     definition = Definition(path)
     with reporting(definition):
         scripts_of(definition)
-        plan = Plan(definition)
+        plan = Plan(definition, is_glance=True)
         schemas = dict(plan.graph(plan.feed_schemas()).schemas)
         items = {**definition.inputs, **definition.steps}
         schemas |= {name: plan.schema_of(name) for name in items if name not in plan.flowing}
@@ -28,6 +28,8 @@ def check(path: Path) -> Iterator[str]:
         if table := plan.tables.get(name):
             rejected = int(table.rejects["dropped"].sum())
             yield f"  {table.rows.height:,} rows" + (f", {rejected:,} rejected" if rejected else "")
+        elif pieces := plan.sources.pieces.get(name):
+            yield f"  About {pieces.rows:,} rows. Later rows may widen the types of the first:"
         yield from _described(schemas[name])
     unchecked = "" if schemas.keys() >= items.keys() else ", as far as its fields are known"
     yield f"{path} is a valid {'live' if definition.is_live else 'batch'} analytic{unchecked}."

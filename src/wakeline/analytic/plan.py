@@ -1,20 +1,20 @@
 """Loads an analytic's sources and builds its graph. Whatever is wrong with it shows here."""
 
-from collections.abc import Iterable, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import NoReturn
 
 import polars as pl
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.references import References
+from wakeline.analytic.sources import Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
-from wakeline.core.connector import Feed, Source, Table
+from wakeline.core.connector import Feed, Pieces, Spread, Table, Wanted
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key, Schema
-from wakeline.core.tool import Context, Reference, Referenced
+from wakeline.core.tool import BatchTool, Context, Reference, Referenced, Tool
 from wakeline.engine.batch import Collector, run_batch
 from wakeline.engine.graph import Graph, Step, stamped
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
@@ -28,33 +28,46 @@ _SETTINGS_OF: Mapping[Key, str] = {
 
 
 class Plan:
-    def __init__(self, definition: Definition, *, with_recordings: bool = True) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        *,
+        with_recordings: bool = True,
+        since: Mapping[str, Callable[[Wanted], Pieces]] | None = None,
+        is_glance: bool = False,
+        elsewhere: Spread | None = None,
+    ) -> None:
+        """`since` stands in for some sources' `pieces`. The last two are as in `Wanted`."""
         self.definition = definition
         self.wiring = Wiring(definition)
         self.run_time = definition.occasion.run_time
-        inputs = definition.inputs if with_recordings else definition.sources
-        loadable = [name for name, each in inputs.items() if isinstance(each, Source)]
-        with ThreadPoolExecutor() as threads:
-            loading = {
-                name: threads.submit(copy_context().run, self.load, name) for name in loadable
-            }
-        # By source and recording.
-        self.tables = {name: future.result() for name, future in loading.items()}
+        self.sources = Sources(definition, self.wiring, is_glance=is_glance, elsewhere=elsewhere)
+        self.sources.open(definition.inputs if with_recordings else definition.sources, since or {})
+        # By source and recording, those that are loaded whole.
+        self.tables = self.sources.tables
+        # By step, all that its tool was last built from.
+        self.contexts: dict[str, Context] = {}
         self._looked_up: dict[str, Table] = {}
         self._set_aside = Outcome()
-        self._references = References(definition, self.wiring, self.tables)
+        self._references = References(definition, self.wiring, self.sources)
         # What only serves a `with`, all at once, is loaded but does not flow.
         self.flowing = self._references.needed_for(self.wiring.ends)
 
     @property
     def flowing_sources(self) -> dict[str, Table]:
-        return {n: self.tables[n] for n in self.definition.sources if n in self.flowing}
+        """For a live run."""
+        return {n: self.sources.whole(n) for n in self.definition.sources if n in self.flowing}
+
+    @property
+    def batch_inputs(self) -> dict[str, Table | Pieces]:
+        return {n: self.sources.rows(n) for n in self.definition.sources if n in self.flowing}
 
     def set_aside(self) -> Outcome:
-        """What was rejected while loading the sources and the rows that steps look up."""
+        """What was rejected while loading whole sources and the rows that steps look up."""
         outcome = Outcome(rejects=list(self._set_aside.rejects))
         for name in self.definition.sources:
-            outcome.set_aside(name, self.tables[name].rejects)
+            if name in self.tables:
+                outcome.set_aside(name, self.tables[name].rejects)
         return outcome
 
     def graph(self, feeds: Mapping[str, Schema]) -> Graph:
@@ -80,7 +93,8 @@ class Plan:
 
     def schema_of(self, name: str) -> Schema:
         """Of a source, or of a step that only sources feed."""
-        return self._table(name).schema
+        is_source = name in self.definition.sources
+        return self.sources.schema(name) if is_source else self._table(name).schema
 
     def feed_schemas(self) -> dict[str, Schema]:
         """Of the feeds whose fields are known before any row arrives."""
@@ -98,18 +112,17 @@ class Plan:
         self._set_aside = Outcome()
 
     def load(self, name: str) -> Table:
-        source = self.definition.inputs[name]
-        assert isinstance(source, Source)
-        with under(*self.definition.key_of(name)):
-            return source.load(self.wiring.needs[name])
+        return self.sources.load(name)
 
     def _build(
         self, names: Set[str], feeds: Mapping[str, Schema], *, live: bool
     ) -> tuple[dict[str, Schema], dict[str, Step]]:
         definition, steps = self.definition, {}
-        inputs = {name: self.tables[name].schema for name in definition.sources} | dict(feeds)
+        inputs = {name: self.sources.schema(name) for name in definition.sources} | dict(feeds)
         schemas = {name: stamped(schema) for name, schema in inputs.items() if name in names}
         for name in self.wiring.order:
+            if live and name in names and isinstance(definition.steps[name], BatchTool):
+                _refuse_live(name, definition.steps[name])
             known = {each: schemas[each] for each in self.wiring.inputs_of[name] if each in schemas}
             if name not in names or not known:
                 continue
@@ -118,11 +131,12 @@ class Plan:
             with under("steps", name):
                 for each, schema in known.items():
                     _require(tool.needs, each, schema)
-                operators = tool.build(
-                    Context(known, referenced, live, definition.folder, definition.occasion)
-                )
+                context = Context(known, referenced, live, definition.folder, definition.occasion)
+                operators = tool.build(context)
+            if names is self.flowing:
+                self.contexts[name] = context
             steps[name] = Step(list(known), operators, self._grace(name))
-            schemas[name] = operators[-1].schema
+            schemas[name] = stamped(operators[-1].schema)
         return schemas, steps
 
     def _referenced(
@@ -142,23 +156,36 @@ class Plan:
         return max((feed.grace for feed in feeds if isinstance(feed, Feed)), default=0)
 
     def _table(self, name: str) -> Table:
-        if name in self.tables:
-            return self.tables[name]
+        if name in self.definition.sources:
+            return self.sources.whole(name)
         if name not in self._looked_up:
             above = self._references.needed_for([name])
-            tables = {each: table for each, table in self.tables.items() if each in above}
-            if len(origins := self.wiring.origins(name)) == 1:
-                tables |= {each: _numbered(tables[each]) for each in origins}
+            inputs = {n: self.sources.rows(n) for n in self.definition.sources if n in above}
+            origins = self.wiring.origins(name)
+            if len(origins) == 1 and not self._references.is_gathered(name):
+                inputs |= {each: _numbered(self.sources.whole(each)) for each in origins}
             schemas, steps = self._build(
-                above, {n: t.schema for n, t in tables.items()}, live=False
+                above, {n: each.schema for n, each in inputs.items()}, live=False
             )
             rows, rejects = Collector(schemas[name].empty()), Collector(REJECTED_SCHEMA.empty())
             graph = Graph(schemas, steps, {name: name})
-            run_batch(graph, tables, {name: rows, REJECTED: rejects}, Counts(), self.run_time)
-            if name not in self.flowing and (rejected := rejects.take()).height:
-                self._set_aside.rejects.append(rejected)
+            run_batch(graph, inputs, {name: rows, REJECTED: rejects}, Counts(), self.run_time)
+            if name not in self.flowing:
+                # A source that also flows has its rejects set aside then.
+                flowing = self.flowing & inputs.keys()
+                if (rejected := rejects.take().filter(~pl.col("from").is_in(flowing))).height:
+                    self._set_aside.rejects.append(rejected)
             self._looked_up[name] = Table(rows.take(), schemas[name])
         return self._looked_up[name]
+
+
+def _refuse_live(name: str, tool: Tool) -> NoReturn:
+    raise ConfigError(
+        f"{tool.kind} answers once it has seen all rows, and a live analytic's rows never end.",
+        *("steps", name, "tool"),
+        hint="Write the rows to a `layer` output. Then use this tool in a batch analytic that has "
+        "that layer as its source, and a schedule such as `schedule: {every: 15 min}`.",
+    )
 
 
 def _numbered(table: Table) -> Table:

@@ -1,18 +1,20 @@
 """Decides whether the rows that a step looks at are all there, or arrive one by one."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import polars as pl
 
 from wakeline.analytic.definition import Definition
+from wakeline.analytic.sources import Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID, SHAPE, X, Y
-from wakeline.core.connector import Table
+from wakeline.core.connector import GrowingSource, Table
 from wakeline.core.errors import ConfigError
 from wakeline.core.schema import Schema
-from wakeline.core.tool import Reference, Referenced
+from wakeline.core.tool import BatchTool, Reference, Referenced
 from wakeline.engine.graph import stamped
+from wakeline.formats.rows.series import is_unique
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +23,8 @@ _UNKNOWN_FENCES = Schema({ID: pl.String(), X: pl.Float64(), Y: pl.Float64(), SHA
 
 
 class References:
-    def __init__(self, definition: Definition, wiring: Wiring, tables: Mapping[str, Table]) -> None:
-        self._definition, self._wiring, self._tables = definition, wiring, tables
+    def __init__(self, definition: Definition, wiring: Wiring, sources: Sources) -> None:
+        self._definition, self._wiring, self._sources = definition, wiring, sources
 
     def needed_for(self, names: Iterable[str]) -> set[str]:
         """The inputs and steps whose rows must flow, to work out these."""
@@ -38,18 +40,28 @@ class References:
         if definition.is_live:
             return not origins.isdisjoint(definition.feeds)
         # A batch analytic treats a source as the feed that it would be in a live one.
-        tables = {name: self._tables[name] for name in origins}
-        if not all(table.schema.has("time") for table in tables.values()):
+        if self.is_gathered(reference.name):
+            return bool(reference.one_by_one)
+        sources = [definition.sources[name] for name in origins]
+        if any(isinstance(each, GrowingSource) and each.new_rows_only for each in sources):
+            return True
+        schemas = [self._sources.schema(name) for name in origins]
+        if not all(schema.has("time") for schema in schemas):
             return False
-        if self._is_own(step, reference) and all(t.schema.has("track") for t in tables.values()):
+        if self._is_own(step, reference) and all(schema.has("track") for schema in schemas):
             return True
         if reference.one_by_one is not None:
             return reference.one_by_one
         return any(
             definition.sources[name].track
-            or (definition.sources[name].id and not table.rows[ID].is_unique().all())
-            for name, table in tables.items()
+            or (definition.sources[name].id and not is_unique(self._sources.whole(name).rows[ID]))
+            for name in origins
         )
+
+    def is_gathered(self, name: str) -> bool:
+        """Whether these rows are, or come from, the results of a batch tool."""
+        steps = self._definition.steps
+        return any(isinstance(steps.get(each), BatchTool) for each in self._wiring.upstream([name]))
 
     def as_they_come(self, step: str, reference: Reference, schema: Schema | None) -> Referenced:
         """An empty table for rows that arrive one by one."""
@@ -76,7 +88,7 @@ class References:
 
     def all_at_once(self, reference: Reference, table: Table) -> Referenced:
         ids_may_shift = self._definition.is_live and any(
-            self._definition.sources[name].refresh and ID not in self._tables[name].rows
+            self._definition.sources[name].refresh and ID not in self._sources.schema(name).columns
             for name in self._wiring.origins(reference.name)
         )
         return Referenced(reference.name, table, ids_may_shift=ids_may_shift)

@@ -76,7 +76,7 @@ class Rehearsal:
         graph = plan.graph({})
         self._outlet.open({output: graph.schemas[n] for output, n in graph.outputs.items()})
         self._outlet.enqueue(plan.set_aside().by_output())
-        run_batch(graph, plan.flowing_sources, self._outlet.collectors, Counts(), now)
+        run_batch(graph, plan.batch_inputs, self._outlet.collectors, Counts(), now)
 
     def move_to(self, now: int) -> None:
         self.now = now

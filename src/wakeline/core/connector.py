@@ -1,8 +1,9 @@
 """What the engine asks of sources and feeds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 from pydantic import JsonValue
@@ -30,15 +31,23 @@ class Table:
         return self.rows.is_empty() and not self.rejects.is_empty()
 
 
+# Calls each of some functions, which can be pickled, and gives their results in order.
+Spread = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
+
+
 @dataclass(frozen=True)
 class Wanted:
     """What a run will use of a source. It may be given more."""
 
     needs: Set[Key]
-    # None for all. The hidden columns always come.
+    # None for all. The hidden columns always come, and the fields that they are made from.
     fields: Set[str] | None = None
     # Of the key time.
     span: Span | None = None
+    # Whether the first piece will do, and types need only fit that.
+    is_glance: bool = False
+    # Runs jobs that read the rows, on other machines. With it, even few rows come in pieces.
+    elsewhere: Spread | None = None
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,12 @@ class Pieces:
     """A source's rows in pieces that each fit in memory, in input order and of one schema."""
 
     schema: Schema
-    # Each can be pickled, and called in another process.
+    # Each can be pickled, and called in another process. It may leave out unwanted fields.
     loaders: Sequence[Callable[[], Table]]
     # About how many rows there are in all.
     rows: int
+    # For each, a time that none of its rows is before. Rows in time order then need no sort.
+    starts: Sequence[int] | None = None
 
 
 class Input(InputOptions):
@@ -140,6 +151,8 @@ class Feed(Input):
 
     grace: Duration = quantity("0 s")
     """Holds timers back this long, for devices that upload in bursts."""
+    retain: Duration = quantity("1 d")
+    """In a workspace, how long its rows are kept for analytics that are stopped or new."""
 
 
 class GeneratedFeed(Feed, ABC):

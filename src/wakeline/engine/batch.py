@@ -1,50 +1,157 @@
 """A batch run: the live loop over time-ordered input, with an end and with no checkpoints."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextvars import copy_context
+from functools import partial
 
 import polars as pl
 
-from wakeline.core.connector import Table
+from wakeline.core.connector import Pieces, Table
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.output import Writer
+from wakeline.engine.ahead import ahead
 from wakeline.engine.flow import Arrivals, Flow
+from wakeline.engine.gathering import Gatherer, finished, result_order
 from wakeline.engine.graph import Graph
 from wakeline.engine.outcome import REJECTED, Counts, Outcome
-from wakeline.engine.timeline import Timeline
+from wakeline.engine.sorting import Sorter
+from wakeline.engine.stages import Stage, stages_of, step_of
+from wakeline.engine.streams import clocked, in_batches, rows_of
+from wakeline.engine.timeline import in_time_order, runs_by_time, with_clock
 
 BATCH_ROWS = 500_000
 
 # Is told how many rows are done, and of how many where that is known.
 Progress = Callable[[int, int | None], None]
+Frames = Generator[pl.DataFrame, None, None]
 
 
 def run_batch(
     graph: Graph,
-    tables: Mapping[str, Table],
+    inputs: Mapping[str, Table | Pieces],
     writers: Mapping[str, Writer],
     counts: Counts,
     run_time: int,
     progress: Progress = lambda done, total: None,
-) -> None:
-    """Send all rows of `tables` through the graph. The caller publishes the writers."""
-    by_time = len(tables) > 1 or any(table.schema.has("track") for table in tables.values())
-    timeline, flow = Timeline(tables, run_time, by_time=by_time), Flow(graph)
-    for table in tables.values():
-        counts.add_read(table)
+    new_flow: Callable[[Graph], Flow] = Flow,
+) -> list[str]:
+    """Send all rows through the graph. The caller publishes the writers.
 
-    # One batch is written while the next is worked out.
-    with ThreadPoolExecutor(1) as background:
-        writing: Future[None] = background.submit(lambda: None)
-        while (now := timeline.horizon(BATCH_ROWS)) is not None:
-            outcome = Outcome()
-            flow.step(Arrivals(now, timeline.take(now)), outcome)
-            counts.add_outcome(outcome)
-            writing.result()
-            writing = background.submit(write, writers, outcome.by_output())
-            progress(timeline.done, timeline.total)
+    It also sets aside the rejects of tables; those of pieces are set aside here.
+    Returns the inputs in pieces whose rows were all rejected.
+    """
+    first, *later = stages_of(graph)
+    by_time = runs_by_time(each.schema for each in inputs.values())
+    total = sum(e.rows.height if isinstance(e, Table) else e.rows for e in inputs.values())
+    with closing(BatchRun(writers, counts, run_time, new_flow)) as run:
+        streams = {name: run.read(name, each, by_time=by_time) for name, each in inputs.items()}
+        for _ in run.flow(first, in_turn(first.graph, streams)):
+            progress(min(run.rows_flowed, total), total)
+        run.follow(later)
+        return [name for name, each in run.by_input.items() if 0 < each.read == each.rejected]
+
+
+def in_turn(graph: Graph, streams: Mapping[str, Frames]) -> Generator[Arrivals, None, None]:
+    """Batches from streams that are each in clock order."""
+    with ExitStack() as stack:
+        ordered = {n: stack.enter_context(closing(streams[n])) for n in graph.in_turn(streams)}
+        yield from in_batches(ordered, BATCH_ROWS)
+
+
+class BatchRun:
+    """Runs stages in turn. Reading, the steps and writing each have a thread."""
+
+    def __init__(
+        self,
+        writers: Mapping[str, Writer],
+        counts: Counts,
+        run_time: int,
+        new_flow: Callable[[Graph], Flow] = Flow,
+    ) -> None:
+        self._writers, self._counts, self._run_time = writers, counts, run_time
+        self._new_flow = new_flow
+        # Only this thread touches the writers and the counts.
+        self._background = ThreadPoolExecutor(1)
+        self._context = copy_context()
+        self.by_input: dict[str, Counts] = {}
+        self.rows_flowed = 0
+        # By the input of a later stage, the rows that wait for it.
+        self.waiting: dict[str, Gatherer | Sorter] = {}
+
+    def read(self, name: str, source: Table | Pieces, *, by_time: bool) -> Frames:
+        def on_read(table: Table) -> None:
+            self._in_background(partial(self._note_read, name, table)).result()
+
+        if isinstance(source, Table):
+            self._in_background(partial(self._counts.add_read, source)).result()
+            frames: Iterable[pl.DataFrame] = [
+                in_time_order(source.rows) if by_time else source.rows
+            ]
+        else:
+            frames = rows_of(source, on_read, by_time=by_time)
+        with under("sources", name):
+            yield from (with_clock(rows, self._run_time, by_time=by_time) for rows in frames)
+
+    def flow(self, stage: Stage, batches: Iterator[Arrivals]) -> Iterator[None]:
+        """Yields after each batch."""
+        for name, operator in stage.handed_on.items():
+            self.waiting[name] = Gatherer(operator) if operator else Sorter([])
+        flow, writing = self._new_flow(stage.graph), self._in_background(lambda: None)
+        with closing(ahead(batches)) as coming:
+            for arrivals in coming:
+                outcome = Outcome()
+                flow.step(arrivals, outcome)
+                writing.result()
+                writing = self._in_background(partial(self._hand_on, stage, outcome))
+                self.rows_flowed += sum(map(len, arrivals.rows.values()))
+                yield
         writing.result()
+
+    def follow(
+        self, stages: Sequence[Stage], given: Mapping[str, Iterable[pl.DataFrame]] | None = None
+    ) -> None:
+        """Run the stages after the first. `given` has what was gathered and finished elsewhere."""
+        for stage in stages:
+            streams = {name: self._results(stage, name, given or {}) for name in stage.inputs}
+            for _ in self.flow(stage, in_turn(stage.graph, streams)):
+                pass
+
+    def close(self) -> None:
+        self._background.shutdown()
+        for each in self.waiting.values():
+            each.close()
+
+    def _results(
+        self, stage: Stage, name: str, given: Mapping[str, Iterable[pl.DataFrame]]
+    ) -> Frames:
+        waiting, by_time = self.waiting.get(name), stage.is_by_time
+        with under("steps", step_of(name)):
+            if isinstance(waiting, Gatherer):
+                order = result_order(waiting.operator, by_time=by_time)
+                frames: Iterable[pl.DataFrame] = finished(waiting.operator, waiting.kept(), order)
+            else:
+                frames = waiting.drain() if waiting else given[name]
+            yield from clocked(frames, self._run_time, by_time=by_time)
+
+    def _in_background(self, work: Callable[[], None]) -> Future[None]:
+        return self._background.submit(self._context.run, work)
+
+    def _note_read(self, name: str, table: Table) -> None:
+        outcome = Outcome()
+        outcome.set_aside(name, table.rejects)
+        for counts in (self._counts, self.by_input.setdefault(name, Counts())):
+            counts.add_read(table)
+            counts.add_outcome(outcome)
+        write(self._writers, outcome.by_output())
+
+    def _hand_on(self, stage: Stage, outcome: Outcome) -> None:
+        for name in stage.handed_on:
+            with under("steps", step_of(name)):
+                self.waiting[name].add(outcome.rows.pop(name))
+        self._counts.add_outcome(outcome)
+        write(self._writers, outcome.by_output())
 
 
 def write(writers: Mapping[str, Writer], rows: Mapping[str, pl.DataFrame]) -> None:

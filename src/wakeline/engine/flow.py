@@ -10,6 +10,7 @@ from wakeline.core.columns import NOW, ORDER
 from wakeline.core.errors import under
 from wakeline.core.moments import RETEST
 from wakeline.core.operators import (
+    GatherOperator,
     HoldOperator,
     MergeOperator,
     OnceOperator,
@@ -25,6 +26,7 @@ from wakeline.engine.graph import Graph
 from wakeline.engine.holding import Holder
 from wakeline.engine.isolation import apply_isolating
 from wakeline.engine.outcome import Outcome
+from wakeline.engine.stages import step_of
 from wakeline.engine.tracks.follower import Clock, Follower
 from wakeline.engine.updates import Updates
 from wakeline.store.database import Database
@@ -43,6 +45,8 @@ class Arrivals:
     gone: dict[str, pl.DataFrame] = field(default_factory=dict)
     # Whether the clock ends here, so that held rows must leave.
     is_last: bool = False
+    # Whether the rows have their ORDER, as they do where several flows share an input.
+    is_numbered: bool = False
 
 
 class Flow:
@@ -78,19 +82,17 @@ class Flow:
         self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int] | None = None
     ) -> None:
         batch = _Batch(self.graph, arrivals, outcome, downtime or {})
-        # At one instant, fences come before the rows that are tested against them.
-        looked_at = {
-            i for u in self.updates.values() for i in self.graph.inputs_of(u.following.origin)
-        }
-        for name in sorted(arrivals.rows, key=lambda name: name not in looked_at):
+        for name in self.graph.in_turn(arrivals.rows):
             rows, first = arrivals.rows[name], self.rows_taken
             self.rows_taken += rows.height
-            order = pl.int_range(first, self.rows_taken, eager=True).alias(ORDER)
-            batch.frames[name] = conform(rows.with_columns(order), self.graph.schemas[name].columns)
+            if not arrivals.is_numbered:
+                order = pl.int_range(first, self.rows_taken, eager=True).alias(ORDER)
+                rows = rows.with_columns(order)
+            batch.frames[name] = conform(rows, self.graph.schemas[name].columns)
 
         for name, step in self.graph.steps.items():
             rows = batch.rows_of(step.inputs[0])
-            with under("steps", name):
+            with under("steps", step_of(name)):
                 for operator in step.operators:
                     rows = self._run(name, operator, rows, batch)
             batch.frames[name] = rows
@@ -146,6 +148,8 @@ class Flow:
                     self.key_sets[step].save()
                     self.key_sets[step].committed()
                 return passed
+            case GatherOperator():
+                raise AssertionError("A graph is cut into stages where it gathers.")
             case _:
                 return self._work(step, operator, rows, now, batch)
 
@@ -165,7 +169,7 @@ class Flow:
                 clock = Clock(now, batch.downtime.get(name, 0), last)
                 return self.followers[name].step(rows, clock, batch.outcome)
             passed, rejects = apply_isolating(operator, rows, gives_up=not self._database)
-            batch.outcome.set_aside(step, rejects)
+            batch.outcome.set_aside(step_of(step), rejects)
             return passed
 
         if not (following := operator.following):

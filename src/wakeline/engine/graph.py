@@ -1,13 +1,13 @@
 """An analytic as the engine sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import polars as pl
 
 from wakeline.core.columns import STAMPS
-from wakeline.core.operators import HoldOperator, Operator
+from wakeline.core.operators import HoldOperator, Operator, RowOperator, TrackOperator
 from wakeline.core.schema import Schema
 
 
@@ -17,6 +17,12 @@ class Step:
     operators: Sequence[Operator]
     # How long the feeds above it hold timers back.
     grace: int = 0
+
+    @property
+    def followed(self) -> list[str]:
+        """The inputs and steps whose rows it looks at as they come."""
+        looking = (each for each in self.operators if isinstance(each, RowOperator | TrackOperator))
+        return [each.following.origin for each in looking if each.following]
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,12 @@ class Graph:
     def lag_of(self, name: str) -> int:
         """About how long rows have been held back once they leave a step."""
         return self._above.get(name, ({name}, 0))[1]
+
+    def in_turn(self, inputs: Iterable[str]) -> list[str]:
+        """At one instant, fences come before the rows that are tested against them."""
+        followed = (name for step in self.steps.values() for name in step.followed)
+        looked_at = {each for name in followed for each in self.inputs_of(name)}
+        return sorted(inputs, key=lambda name: name not in looked_at)
 
     @cached_property
     def _above(self) -> dict[str, tuple[set[str], int]]:

@@ -1,6 +1,6 @@
 """Cuts loaded rows into batches in time order. Their own times are the clock."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import polars as pl
@@ -8,16 +8,29 @@ import polars as pl
 from wakeline.core.columns import NOW, RECEIVED, TIME
 from wakeline.core.connector import Table
 from wakeline.core.kernel import Ints, ints
+from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER
+from wakeline.engine.sorting.frames import in_order
 
 BEGINNING = -NEVER
 
 
 def in_time_order(rows: pl.DataFrame) -> pl.DataFrame:
     """Ties stay in input order."""
-    if TIME not in rows or rows[TIME].is_sorted():
-        return rows
-    return rows.sort(TIME, maintain_order=True)
+    return in_order(rows, [TIME] if TIME in rows else [])
+
+
+def runs_by_time(schemas: Iterable[Schema]) -> bool:
+    """Whether the rows' times are the clock. A lone table that has no tracks keeps its order."""
+    schemas = list(schemas)
+    return len(schemas) > 1 or any(schema.has("track") for schema in schemas)
+
+
+def with_clock(rows: pl.DataFrame, run_time: int, *, by_time: bool) -> pl.DataFrame:
+    """Stored rows are received at their own time. Unless `by_time`, the clock stands still."""
+    received = pl.col(TIME) if TIME in rows else pl.lit(run_time, pl.Int64)
+    now = received if TIME in rows and by_time else pl.lit(BEGINNING, pl.Int64)
+    return rows.with_columns(received.alias(RECEIVED), now.alias(NOW))
 
 
 class Timeline:
@@ -26,13 +39,8 @@ class Timeline:
         self._rows: dict[str, pl.DataFrame] = {}
         self._times: dict[str, Ints] = {}
         for name, table in tables.items():
-            rows, is_timed = table.rows, table.schema.has("time")
-            received = pl.col(TIME) if is_timed else pl.lit(run_time, pl.Int64)
-            if is_timed and by_time:
-                rows, now = in_time_order(rows), pl.col(TIME)
-            else:
-                now = pl.lit(BEGINNING, pl.Int64)
-            self._rows[name] = rows.with_columns(received.alias(RECEIVED), now.alias(NOW))
+            rows = in_time_order(table.rows) if by_time else table.rows
+            self._rows[name] = with_clock(rows, run_time, by_time=by_time)
             self._times[name] = ints(self._rows[name][NOW])
         self._taken = dict.fromkeys(tables, 0)
 

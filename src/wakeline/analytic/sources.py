@@ -1,0 +1,98 @@
+"""An analytic's sources: loaded whole where they are small, and else left in pieces."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import replace
+from functools import partial
+
+import polars as pl
+
+from wakeline.analytic.definition import Definition
+from wakeline.analytic.pushdown import wanted_of
+from wakeline.analytic.wiring import Wiring
+from wakeline.core.columns import TIME
+from wakeline.core.connector import Pieces, Source, Spread, Table, Wanted
+from wakeline.core.errors import ConfigError, under
+from wakeline.core.occasion import Span
+from wakeline.core.rejects import all_rejects
+from wakeline.core.schema import Schema, conform
+
+
+class Sources:
+    def __init__(
+        self, definition: Definition, wiring: Wiring, *, is_glance: bool, elsewhere: Spread | None
+    ) -> None:
+        self._definition, self._wiring = definition, wiring
+        self._is_glance, self._elsewhere = is_glance, elsewhere
+        # Each source is in one or the other.
+        self.tables: dict[str, Table] = {}
+        self.pieces: dict[str, Pieces] = {}
+
+    def open(self, names: Iterable[str], since: Mapping[str, Callable[[Wanted], Pieces]]) -> None:
+        names = [name for name in names if isinstance(self._definition.inputs[name], Source)]
+        with ThreadPoolExecutor() as threads:
+            opening = [
+                threads.submit(copy_context().run, self._open, name, since.get(name))
+                for name in names
+            ]
+        for name, future in zip(names, opening, strict=True):
+            if isinstance(opened := future.result(), Table):
+                self.tables[name] = opened
+            else:
+                self.pieces[name] = opened
+
+    def rows(self, name: str) -> Table | Pieces:
+        return self.tables.get(name) or self.pieces[name]
+
+    def schema(self, name: str) -> Schema:
+        return self.rows(name).schema
+
+    def whole(self, name: str) -> Table:
+        if name not in self.tables:
+            with under(*self._definition.key_of(name)):
+                self.tables[name] = _joined(self.pieces.pop(name))
+        return self.tables[name]
+
+    def load(self, name: str) -> Table:
+        """Read all of it anew."""
+        source = self._definition.inputs[name]
+        assert isinstance(source, Source)
+        with under(*self._definition.key_of(name)):
+            table = source.load(self._wiring.needs[name])
+            span = self._span(name, table.schema)
+            return _within(lambda: table, span) if span else table
+
+    def _open(self, name: str, since: Callable[[Wanted], Pieces] | None) -> Table | Pieces:
+        definition = self._definition
+        with under(*definition.key_of(name)):
+            pieces = None
+            if not definition.is_live:
+                wanted = wanted_of(name, definition, self._wiring)
+                wanted = replace(wanted, is_glance=self._is_glance, elsewhere=self._elsewhere)
+                pieces = (since or definition.sources[name].pieces)(wanted)
+            if pieces:
+                if span := self._span(name, pieces.schema):
+                    loaders = [partial(_within, load, span) for load in pieces.loaders]
+                    pieces = replace(pieces, loaders=loaders)
+                if self._is_glance and len(pieces.loaders) > 1:
+                    return replace(pieces, loaders=pieces.loaders[:1], starts=None)
+                return pieces if len(pieces.loaders) > 1 or self._elsewhere else _joined(pieces)
+        return self.load(name)
+
+    def _span(self, name: str, schema: Schema) -> Span | None:
+        span = self._definition.spans.get(name)
+        if span and not schema.has("time"):
+            raise ConfigError("These rows have no time.", "period", hint="Set `time`.")
+        return span
+
+
+def _within(load: Callable[[], Table], span: Span) -> Table:
+    table = load()
+    return replace(table, rows=table.rows.filter(pl.col(TIME).is_between(*span, closed="left")))
+
+
+def _joined(pieces: Pieces) -> Table:
+    schema, tables = pieces.schema, [load() for load in pieces.loaders]
+    rows = pl.concat([schema.empty(), *(conform(each.rows, schema.columns) for each in tables)])
+    return Table(rows, schema, all_rejects(each.rejects for each in tables))

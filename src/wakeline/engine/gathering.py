@@ -1,0 +1,82 @@
+"""Runs a gather operator: keeps rows until the input ends, then finishes them group by group."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import polars as pl
+
+from wakeline.core.columns import HIDDEN, TIME
+from wakeline.core.operators import GatherOperator
+from wakeline.core.room import buffer_bytes, size_of
+from wakeline.core.schema import conform
+from wakeline.engine.ahead import ahead
+from wakeline.engine.sorting import Sorter
+from wakeline.engine.sorting.sorter import joined
+
+# Rows of one group share a bucket, and few groups do.
+BUCKET = f"{HIDDEN}bucket"
+_BUCKETS = 2**24
+# Finishing takes several times the memory of the rows, so it gets a share of the buffer.
+_SHARE = 4
+
+
+class Gatherer:
+    def __init__(self, operator: GatherOperator) -> None:
+        self.operator = operator
+        self._sorter = Sorter([BUCKET] if operator.by else [])
+        self._fresh: list[pl.DataFrame] = []
+
+    def add(self, rows: pl.DataFrame) -> None:
+        if rows.is_empty() or (kept := self.operator.keep(rows)).is_empty():
+            return
+        self._fresh.append(kept)
+        most, shrink = buffer_bytes() // _SHARE, self.operator.shrink
+        if sum(map(size_of, self._fresh)) > most:
+            self._fresh = [shrink(joined(self._fresh))] if shrink else self._fresh
+            if sum(map(size_of, self._fresh)) * 2 > most:
+                self._pass_on()
+
+    def kept(self) -> Iterator[pl.DataFrame]:
+        """In the order of their buckets."""
+        self._pass_on()
+        return self._sorter.drain()
+
+    def close(self) -> None:
+        self._sorter.close()
+
+    def _pass_on(self) -> None:
+        if self._fresh:
+            rows, self._fresh, by = joined(self._fresh), [], self.operator.by
+            buckets = rows.select(by).hash_rows() % _BUCKETS if by else pl.lit(0)
+            self._sorter.add(rows.with_columns(buckets.cast(pl.Int64).alias(BUCKET)))
+
+
+def result_order(operator: GatherOperator, *, by_time: bool) -> Sequence[str]:
+    first = [TIME] if by_time and operator.schema.has("time") else []
+    return list(dict.fromkeys([*first, *operator.order]))
+
+
+def finished(
+    operator: GatherOperator, kept: Iterable[pl.DataFrame], order: Sequence[str]
+) -> Iterator[pl.DataFrame]:
+    """The results in order, of kept rows that come in the order of their buckets."""
+    results = Sorter(order)
+    # A tool may order its results by columns that it does not pass on.
+    for rows in ahead(_whole_buckets(kept)):
+        done = operator.finish(rows.drop(BUCKET))
+        if done.height:
+            results.add(conform(done, operator.schema.columns).with_columns(done.select(order)))
+    return results.drain()
+
+
+def _whole_buckets(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    unfinished: list[pl.DataFrame] = []
+    for frame in filter(len, frames):
+        height = buffer_bytes() // _SHARE * frame.height // size_of(frame) + 1
+        for rows in frame.iter_slices(height):
+            start = rows[BUCKET].search_sorted(rows[BUCKET][-1], "left")
+            if start or (unfinished and unfinished[-1][BUCKET][-1] != rows[BUCKET][0]):
+                yield joined([*unfinished, rows.head(start)])
+                unfinished = []
+            unfinished.append(rows.slice(start))
+    if unfinished:
+        yield joined(unfinished)
