@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 TOKEN = "main-token-for-tests"
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("WAKELINE_PATIENCE_S", 120))
 
 
 def eventually(look, what="it", patience=PATIENCE_S):

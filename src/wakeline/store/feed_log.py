@@ -121,6 +121,15 @@ class FeedLog:
         runs = groupby(entries, lambda entry: (entry[0], _schema_message(entry[1])))
         return [(label, _joined(head, [blob for _, blob in run])) for (label, head), run in runs]
 
+    def rejected(self) -> Iterator[tuple[Mark, pl.DataFrame]]:
+        """The entries of rejected rows, newest first."""
+        query = f"SELECT {_MARK}, arrow FROM entries WHERE label = '{REJECTED}' AND number < ?"
+        before = self.mark_at(2**62).entry + 1
+        while found := self.database.run(f"{query} ORDER BY number DESC LIMIT 1", before):
+            *mark, blob = found[0]
+            yield Mark(*mark), from_blob(blob)
+            before = mark[0]
+
     def trim(self, through: Mark) -> None:
         """Delete the entries that no reader needs any more."""
         with self._turn:
@@ -159,6 +168,8 @@ class FeedLog:
             for table in _TABLES:
                 self.database.run(f"CREATE TABLE IF NOT EXISTS {table}")
             self.database.run(f"CREATE {schemas.TABLE}")
+            rejected = f"rejected ON entries (number) WHERE label = '{REJECTED}'"
+            self.database.run(f"CREATE INDEX IF NOT EXISTS {rejected}")
             if self.note("identity") is None:
                 self.set_note("identity", secrets.token_hex(8))
 

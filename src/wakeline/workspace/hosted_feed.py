@@ -6,8 +6,11 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
+import polars as pl
+
 from wakeline.analytic.definition import Definition
 from wakeline.core.alarms import Alarms
+from wakeline.core.columns import INSTANT
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Table
 from wakeline.core.errors import ConfigError, DiskFullError, RunError, under
 from wakeline.core.receiving import Inbox, Receipt, ReceivingFeed
@@ -19,6 +22,7 @@ from wakeline.engine.intake.log_stream import Reading, read_between
 from wakeline.engine.intake.receiver import Receiver
 from wakeline.engine.intake.writer import CURSOR, REPLY, SCHEMA
 from wakeline.store.feed_log import BATCH_ROWS, FeedLog, Mark
+from wakeline.store.mailbox import Mailbox
 from wakeline.workspace.pump import Pump
 from wakeline.workspace.rates import Rate
 from wakeline.workspace.readers import Readers, Start
@@ -40,6 +44,8 @@ class HostedFeed:
             self._view = FeedLog(path, is_writer=False)
             opened.callback(self._view.database.close)
             self.readers = Readers(self._log)
+            # Remembers which rejected rows were handed back.
+            self.mailbox = Mailbox(self._log.database)
             self._opened = opened.pop_all()
         self.alarms, self._rate, self._viewing = Alarms(), Rate(), Lock()
         self.feed: Feed | Recording | None = None
@@ -180,6 +186,12 @@ class HostedFeed:
         while (start := self._view.batch_before(end, BATCH_ROWS)) < end:
             yield self._between(start, end)
             end = start
+
+    def rejected(self) -> Iterator[pl.DataFrame]:
+        """The rejected rows that are kept, each with an `id` and `received`. Newest batch first."""
+        for mark, rows in self._view.rejected():
+            row_id = pl.format(f"{self._log.identity}-{mark.entry}-{{}}", pl.int_range(pl.len()))
+            yield rows.with_columns(id=row_id, received=pl.lit(mark.received).cast(INSTANT))
 
     def resend(self, records: Sequence[str]) -> Receipt:
         if not isinstance(self._filler, Receiver):

@@ -15,8 +15,9 @@ from wakeline.analytic.draft import Draft
 from wakeline.analytic.yaml_file import YamlFile
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, unexpected
-from wakeline.core.folders import KINDS, LAYERS, STATE, Kind
+from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
 from wakeline.core.receiving import Inbox
+from wakeline.core.schedule import Schedule
 from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import state_folder
 from wakeline.store.layers import Layers
@@ -154,6 +155,10 @@ class Workspace:
                 raise ConflictError("A live analytic has no runs.", hint="Start it instead.")
             return self._supervisor.scheduler.run_now(name, at)
 
+    def schedule_warnings(self, name: str, schedule: Schedule | None) -> list[str]:
+        with self._lock:
+            return self._supervisor.scheduler.warnings(name, schedule)
+
     def forget(self, kind: Kind, name: str) -> None:
         """Delete all that is kept for an item whose file is gone, but for the layers it wrote."""
         with self._lock:
@@ -256,6 +261,8 @@ def _only_server(root: Path) -> ExitStack:
     held = ExitStack()
     try:
         (root / STATE).mkdir(mode=0o700, exist_ok=True)
+        for name in (*KINDS, DATA):
+            (root / name).mkdir(exist_ok=True)
         held.enter_context(FileLock(root / STATE / "lock", timeout=0, thread_local=False))
     except Timeout:
         raise RunError(f"Another server is using '{root}'.") from None
