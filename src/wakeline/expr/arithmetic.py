@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wakeline.core.errors import ConfigError, suggest
+from wakeline.core.instants import instant
 from wakeline.core.units import SECOND
 from wakeline.expr import times
 from wakeline.expr.signatures import fixed
@@ -70,7 +71,7 @@ def add_or_subtract(sign: str, left: Value, right: Value | None = None) -> Value
     else:
         span = times.to_microseconds(coerce(right, Kind.SECONDS, sign).expr)
         moved = _OPERATIONS[sign](time.dt.epoch("us"), span)
-    return Value(times.instant(moved), Kind.TIME)
+    return Value(instant(moved), Kind.TIME)
 
 
 def combine(sign: str, left: Value, right: Value) -> Value:

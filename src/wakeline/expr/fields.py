@@ -3,10 +3,10 @@
 import polars as pl
 
 from wakeline.core.errors import NoSuchFieldError, suggest
+from wakeline.core.instants import WIDEST_SPAN, instant
 from wakeline.core.schema import Schema
 from wakeline.core.units import DAY
 from wakeline.expr.arithmetic import to_seconds
-from wakeline.expr.times import WIDEST_SPAN, instant
 from wakeline.expr.tree import Field
 from wakeline.expr.values import Kind, Value, constant, finite
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from wakeline.core.instants import instant
 from wakeline.expr import arithmetic, casts, logic, text, times
 from wakeline.expr.signatures import MANY, Function, typed
 
@@ -102,7 +103,7 @@ FUNCTIONS: dict[str, Function] = {
     "date_part": Function(arithmetic.date_part, 2, 2),
     "date_trunc": typed("text!, time -> time", times.truncate),
     "local_time": typed("time, text! -> time", times.local_time),
-    "to_timestamp": typed("float -> time", lambda s: times.instant(times.to_microseconds(s))),
+    "to_timestamp": typed("float -> time", lambda s: instant(times.to_microseconds(s))),
     "strftime": typed(
         "time, text! -> text", times.format_time, longest=lambda _, pattern: 5 * pattern.longest
     ),

@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Callable
-from datetime import datetime
 from zoneinfo import available_timezones
 
 import polars as pl
 
 from wakeline.core.columns import INSTANT
 from wakeline.core.errors import ConfigError, suggest
-from wakeline.core.units import DAY, HOUR, MINUTE, SECOND, to_instant
-
-# Beyond these, Polars panics and Python has no datetime.
-_TOO_EARLY = to_instant(datetime.fromisoformat("0001-01-01")) - 1
-_TOO_LATE = to_instant(datetime.fromisoformat("9999-12-31")) + DAY
-WIDEST_SPAN = _TOO_LATE - _TOO_EARLY
+from wakeline.core.instants import WIDEST_SPAN, instant
+from wakeline.core.units import DAY, HOUR, MINUTE, SECOND
 
 _ISO_TIME = (
     r"^\s*([0-9]{4}-[0-9]{2}-[0-9]{2})"
@@ -57,12 +52,6 @@ _PERIODS = {
     "minute": "1m",
     "second": "1s",
 }
-
-
-def instant(microseconds: pl.Expr) -> pl.Expr:
-    """A time, or null outside the years 1 to 9999."""
-    ends = [_TOO_EARLY, _TOO_LATE]
-    return microseconds.clip(*ends).replace(ends, None).cast(INSTANT)
 
 
 def to_microseconds(seconds: pl.Expr) -> pl.Expr:

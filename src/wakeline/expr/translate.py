@@ -6,12 +6,12 @@ import polars as pl
 
 from wakeline.core.columns import RECEIVED
 from wakeline.core.errors import ConfigError
+from wakeline.core.instants import instant
 from wakeline.core.schema import Schema
 from wakeline.core.units import to_datetime
 from wakeline.expr.fields import read_column, type_of
 from wakeline.expr.functions import FUNCTIONS, OPERATORS
 from wakeline.expr.lookups import Place, Previous, RunTimes
-from wakeline.expr.times import instant
 from wakeline.expr.tree import Call, Constant, Field, Node
 from wakeline.expr.values import Kind, Value, coerce, constant, fold
 

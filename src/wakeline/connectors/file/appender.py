@@ -12,10 +12,11 @@ from typing import BinaryIO
 import polars as pl
 from pydantic import JsonValue
 
-from wakeline.connectors.file.disk import sync_file, sync_folder, writing
+from wakeline.connectors.file.disk import writing
 from wakeline.connectors.file.tail import already_written, length_of, mark_at, read, starts_line
 from wakeline.core.location import Location
 from wakeline.core.output import Appender
+from wakeline.core.syncing import sync_file, sync_folder
 from wakeline.formats.encoders import LineEncoder
 
 

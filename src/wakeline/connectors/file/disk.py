@@ -1,7 +1,6 @@
 """Making writes last, and saying why one failed."""
 
 import errno
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,21 +9,7 @@ from typing import BinaryIO
 
 from wakeline.core.errors import DiskFullError, RunError, under
 from wakeline.core.location import Location
-
-
-def sync_file(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def sync_folder(folder: Path) -> None:
-    """Make a new name last. Windows and some network drives cannot."""
-    with suppress(OSError):
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+from wakeline.core.syncing import sync_file, sync_folder
 
 
 @contextmanager

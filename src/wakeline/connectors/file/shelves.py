@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from wakeline.connectors.file.bucket import Bucket
-from wakeline.connectors.file.disk import draft_of, sync_file, sync_folder
+from wakeline.connectors.file.disk import draft_of
+from wakeline.core.syncing import sync_file, sync_folder
 
 
 class Shelf(ABC):

@@ -12,12 +12,13 @@ from pathlib import Path
 import polars as pl
 
 from wakeline.connectors.file.bucket import Bucket
-from wakeline.connectors.file.disk import sync_file, sync_folder, writing
+from wakeline.connectors.file.disk import writing
 from wakeline.connectors.file.side_files import side_names, sides_first
 from wakeline.connectors.file.staging import Staging
 from wakeline.core.errors import RunError
 from wakeline.core.location import Location
 from wakeline.core.output import Writer
+from wakeline.core.syncing import sync_file, sync_folder
 from wakeline.formats.encoders import Encoder
 
 NewEncoder = Callable[[Path], Encoder]
