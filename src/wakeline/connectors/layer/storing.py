@@ -1,0 +1,87 @@
+"""Hands a run's rows to a layer, in the types that Delta Lake has."""
+
+from dataclasses import replace
+
+import polars as pl
+from pydantic import JsonValue
+
+from wakeline.core.columns import INSTANT
+from wakeline.core.occasion import Span
+from wakeline.core.output import Appender, NotDelivered, Writer
+from wakeline.core.schema import Schema
+from wakeline.core.units import wall_time
+from wakeline.formats.encoders.fields import convert
+from wakeline.formats.encoders.values import as_cell
+from wakeline.store.layers.loading import Load
+from wakeline.store.layers.upkeep import FLUSH_EVERY
+from wakeline.store.layers.writing import LayerWriter, Target
+
+# A server gets there first, so that no row waits behind a compaction.
+_FLUSH_EVERY = 3 * FLUSH_EVERY
+_WAIT_AT_END_S = 2
+
+
+class LayerAppender(Appender):
+    def __init__(self, target: Target, schema: Schema, identity: str) -> None:
+        self._writer, self._identity = _writer(target, schema), identity
+        self._writer.open()
+
+    def append(self, rows: pl.DataFrame, after: JsonValue) -> None:
+        if rows.is_empty():
+            return
+        reasons = self._writer.append(convert(rows, _storable), self._identity)
+        self._writer.upkeep.attend(wall_time(), _FLUSH_EVERY)
+        at = reasons.is_not_null().arg_true()
+        if refused := dict(zip(at, reasons.drop_nulls(), strict=True)):
+            raise NotDelivered(refused[at[0]], taken=rows.height, refused=refused)
+
+    def catch_up(self, now: int, *, is_final: bool) -> None:
+        if is_final:
+            self._writer.upkeep.attend(wall_time(), flush_every=0, wait_s=_WAIT_AT_END_S)
+        else:
+            self._writer.upkeep.attend(wall_time(), _FLUSH_EVERY)
+
+    def close(self) -> None:
+        self.catch_up(0, is_final=True)
+        self._writer.manifest.close()
+
+
+class BatchWriter(Writer):
+    def __init__(
+        self, target: Target, schema: Schema, *, replaces: bool, period: Span | None
+    ) -> None:
+        self._load = Load(_writer(target, schema), replaces=replaces, period=period)
+
+    def write(self, rows: pl.DataFrame) -> None:
+        self._load.write(convert(rows, _storable))
+
+    def finish(self) -> None:
+        self._load.finish()
+
+    def publish(self) -> None:
+        self._load.commit()
+        self._load.close()
+
+    def discard(self) -> None:
+        self._load.close()
+
+
+def _writer(target: Target, schema: Schema) -> LayerWriter:
+    kinds = dict(convert(schema.empty(), _storable).schema)
+    return LayerWriter(target, replace(schema, columns=kinds))
+
+
+def _storable(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
+    match kind:
+        case pl.Null() | pl.Date() | pl.Binary() | pl.Float64():
+            return value
+        case pl.Datetime():
+            return value.dt.epoch("us").cast(INSTANT)
+        case pl.UInt64() | pl.Int128() | pl.UInt128() | pl.Decimal(scale=0):
+            return value.cast(pl.Decimal(38, 0))
+        case _ if kind.is_integer():
+            return value.cast(pl.Int64)
+        case _ if kind.is_float():
+            # By way of its digits, since a Float32 of 0.1 would widen to more than 0.1.
+            return value.cast(pl.String).cast(pl.Float64)
+    return as_cell(value, kind)

@@ -1,0 +1,140 @@
+"""The columns that a layer keeps, and how a writer's rows come to fit them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import polars as pl
+
+from wakeline.core.columns import END_TIME, HIDDEN, ID, RADIUS, SHAPE, TIME, TRACK, X, Y, Z
+from wakeline.core.schema import KeyFields, Schema, as_text, conform, type_name
+from wakeline.store.layers.query import NUMBER, Geometry
+
+# No other hidden column is stored: they would tell when a row was received.
+KEYS = (TRACK, TIME, END_TIME, ID, X, Y, Z, SHAPE, RADIUS)
+# With `keep: latest`, a row's place in stored order. Otherwise NUMBER is.
+CHANGE = f"{HIDDEN}change"
+# Of a row outside the period that it was written for: the nearest time within that period.
+FILED = f"{HIDDEN}filed"
+# Around a row's shape and radius; null in rows that were stored as plain points.
+WEST, SOUTH, EAST, NORTH = BOUNDS = tuple(HIDDEN + s for s in ("west", "south", "east", "north"))
+INTERNAL = (NUMBER, CHANGE, FILED, *BOUNDS)
+
+# A float holds every whole number up to this.
+EXACT_IN_FLOAT = 2**53
+
+_REASON = f"{HIDDEN}reason"
+_KEY_FIELDS = {
+    TRACK: ("track",),
+    TIME: ("time",),
+    END_TIME: ("end_time",),
+    ID: ("id",),
+    X: ("x", "y", "geometry", "crs"),
+    Z: ("z",),
+}
+# By Shapely's number for the type.
+_GEOMETRIES: tuple[Geometry, ...] = (
+    *("point", "line", "line", "polygon"),
+    *("multipoint", "line", "polygon", "mixed"),
+)
+
+
+def column(name: str) -> pl.Expr:
+    """Polars would take some names for a pattern."""
+    is_odd = name == "*" or (name.startswith("^") and name.endswith("$"))
+    return pl.col(f"^{pl.escape_regex(name)}$" if is_odd else name)
+
+
+def edges(kinds: Mapping[str, pl.DataType]) -> list[pl.Expr]:
+    """Each row's west, south, east and north."""
+    if WEST not in kinds:
+        return [pl.col(centre).alias(name) for name, centre in zip(BOUNDS, (X, Y) * 2, strict=True)]
+    return [pl.coalesce(name, centre) for name, centre in zip(BOUNDS, (X, Y) * 2, strict=True)]
+
+
+def kept(schema: Schema) -> Schema:
+    """What a layer needs in order to store such rows."""
+    kinds = schema.fields | {name: schema.columns[name] for name in KEYS if name in schema.columns}
+    if SHAPE in kinds or RADIUS in kinds:
+        kinds |= dict.fromkeys(BOUNDS, pl.Float64())
+    return Schema(kinds | {NUMBER: pl.Int64()}, schema.keys)
+
+
+def file_names(kinds: Mapping[str, pl.DataType]) -> dict[str, str]:
+    """By column, its name in files. Delta has no type for nulls, and ignores case.
+
+    A column that is added behind the others changes none of theirs.
+    """
+    names: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in kinds:
+        choices = (f"{name}_{n}" if n else name for n in count())
+        names[name] = next(each for each in choices if each.lower() not in taken)
+        taken.add(names[name].lower())
+    return {name: names[name] for name, kind in kinds.items() if kind != pl.Null}
+
+
+def merged(old: Schema, new: Schema, may_become: Callable[[str, pl.DataType], bool]) -> Schema:
+    """A layer's schema once it takes rows of another. Columns keep their places."""
+    kinds = dict(old.columns)
+    for name, kind in new.columns.items():
+        has = kinds.get(name, pl.Null())
+        if has == pl.Null or (kind not in (has, pl.Null) and may_become(name, kind)):
+            kinds[name] = kind
+    keys = old.keys
+    for key, roles in _KEY_FIELDS.items():
+        ours, theirs = ({role: getattr(each.keys, role) for role in roles} for each in (old, new))
+        if key not in old.columns:
+            keys = replace(keys, **theirs)
+        elif key in new.columns and ours != theirs:
+            # No one field spells this key out in every row.
+            keys = replace(keys, **{role: getattr(KeyFields(), role) for role in roles})
+    return Schema(kinds, keys)
+
+
+def fit(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> tuple[pl.DataFrame, pl.Series]:
+    """Rows in a layer's types, and for each that would lose a value by it, the reason."""
+    converted, reasons = [], [pl.lit(None, pl.String)]
+    for name, has in rows.schema.items():
+        value, wanted = column(name), kinds[name]
+        if has in (wanted, pl.Null):
+            continue
+        if wanted == pl.String and has != pl.Binary:
+            converted.append(as_text(value, has).alias(name))
+            continue
+        exact = pl.lit(None, wanted)
+        if has == pl.Int64 and wanted == pl.Float64:
+            exact = pl.when(value.is_between(-EXACT_IN_FLOAT, EXACT_IN_FLOAT)).then(value)
+        converted.append(exact.cast(wanted).alias(name))
+        reason = (
+            f"The layer's field '{name}' is {type_name(wanted)}, "
+            f"and cannot hold this {type_name(has)} value."
+        )
+        reasons.append(pl.when(value.is_not_null() & exact.is_null()).then(pl.lit(reason)))
+    rows = rows.with_columns(*converted, pl.coalesce(reasons).alias(_REASON))
+    return conform(rows, kinds), rows[_REASON]
+
+
+def with_bounds(rows: pl.DataFrame) -> tuple[pl.DataFrame, set[Geometry]]:
+    """Rows with BOUNDS if they may need them, and the kinds of geometry among them."""
+    if SHAPE not in rows and RADIUS not in rows:
+        return rows, {"point"} if X in rows and rows[X].count() else set()
+    import shapely
+
+    from wakeline.geo.boxes import grown
+    from wakeline.geo.shapes import Shapes
+
+    shapes = Shapes.of(rows)
+    boxes, types = np.column_stack([shapes.x, shapes.y] * 2), np.zeros(len(shapes), dtype=int)
+    if shapes.geometries is not None:
+        shaped = ~shapes.are_points()
+        boxes[shaped] = shapely.bounds(shapes.geometries[shaped])
+        types[shaped] = shapely.get_type_id(shapes.geometries[shaped])
+    types[shapes.radii() > 0] = _GEOMETRIES.index("polygon")
+    boxes, source = grown(boxes, shapes.radii())
+    boxes, lapping = boxes[: len(shapes)], source[len(shapes) :]
+    boxes[lapping, 0], boxes[lapping, 2] = -180, 180
+    sides = (pl.Series(name, boxes[:, n], nan_to_null=True) for n, name in enumerate(BOUNDS))
+    found = {_GEOMETRIES[each] for each in np.unique(types[np.isfinite(shapes.x)])}
+    return rows.with_columns(sides), found

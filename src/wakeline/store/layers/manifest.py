@@ -1,0 +1,193 @@
+"""A layer's SQLite file: its state, its list of Parquet files, and its newest rows.
+
+Every change is one transaction here, and readers look nowhere else to learn what a layer holds.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import RLock
+
+import polars as pl
+
+from wakeline.core.schema import Schema, conform
+from wakeline.store import schemas
+from wakeline.store.database import Database, from_blob, to_blobs
+from wakeline.store.layers.parts import Part
+from wakeline.store.layers.query import NUMBER, NoSuchLayerError
+from wakeline.store.layers.snapshot import Snapshot, position_column
+from wakeline.store.layers.state import State
+from wakeline.store.schemas import StoredSchema
+
+FILE = "layer.sqlite"
+
+_FORMAT_VERSION = 1
+_MOST_CHUNKS = 32
+_TABLES = (
+    schemas.TABLE,
+    "TABLE state (json TEXT)",
+    "TABLE files (name TEXT PRIMARY KEY, json TEXT)",
+    "TABLE tail (last INTEGER PRIMARY KEY, arrow BLOB)",
+    "TABLE deliveries (identity TEXT PRIMARY KEY, sequence INTEGER)",
+)
+
+
+class _Database(Database):
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """All that is read inside is of one moment. It waits for no writer."""
+        with self._turn, self._explained(), self._db:
+            self._db.execute("BEGIN")
+            yield
+
+
+def initialise(folder: Path, state: State, schema: StoredSchema) -> None:
+    database = Database(folder / FILE, _FORMAT_VERSION)
+    try:
+        with database.transaction():
+            for table in _TABLES:
+                database.run(f"CREATE {table}")
+            schema.save(database)
+            database.run("INSERT INTO state VALUES (?)", state.model_dump_json())
+    finally:
+        database.close()
+
+
+class Edit:
+    """One transaction."""
+
+    def __init__(self, database: Database, before: Snapshot) -> None:
+        self._database, self.before = database, before
+        self.state, self.schema = before.state.model_copy(deep=True), before.schema
+
+    def set_schema(self, schema: Schema) -> None:
+        old, new = self.schema.columns, schema.columns
+        if schema == self.schema and list(old) == list(new):
+            return
+        stored = StoredSchema.of(schema)
+        stored.save(self._database)
+        self.schema, self.state.schema_digest = schema, stored.digest
+        self.state.file_changes += 1
+        if any(kind not in (pl.Null, new.get(name)) for name, kind in old.items()):
+            self.state.retypings += 1
+
+    def add_to_tail(self, rows: pl.DataFrame) -> None:
+        for part, blob in to_blobs(rows) if rows.height else ():
+            last = part[position_column(self.state)][-1]
+            self._database.run("INSERT INTO tail VALUES (?, ?)", last, blob)
+            self.state.blobs += 1
+
+    def cut_tail(self, until: int, now: int) -> None:
+        """Remove its rows up to a position."""
+        self._database.run("DELETE FROM tail WHERE last <= ?", until)
+        self.state.tail_cuts += 1
+        self.state.cut_at, self.state.cut_position, self.state.blobs = now, until, 0
+
+    def swap_files(self, old: Iterable[Part], new: Iterable[Part]) -> None:
+        for part in old:
+            self._database.run("DELETE FROM files WHERE name = ?", part.file)
+        for part in new:
+            self._database.run("INSERT INTO files VALUES (?, ?)", part.file, part.to_json())
+        self.state.file_changes += 1
+
+    def note_delivery(self, identity: str, sequence: int) -> int:
+        """Gives the last sequence number that was noted before, or -1."""
+        noted = self._database.run("SELECT sequence FROM deliveries WHERE identity = ?", identity)
+        before: int = noted[0][0] if noted else -1
+        if sequence > before:
+            self._database.run("REPLACE INTO deliveries VALUES (?, ?)", identity, sequence)
+        return before
+
+
+class Manifest:
+    """Follows the layer in a folder, also when that is removed and made anew."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._turn = RLock()
+        self._database: _Database | None = None
+        self._inode = 0
+        self._seen: Snapshot | None = None
+        self._seen_json = ""
+
+    def snapshot(self) -> Snapshot:
+        with self._turn:
+            database = self._connected()
+            with database.reading():
+                return self._read(database)
+
+    @contextmanager
+    def editing(self) -> Iterator[Edit]:
+        with self._turn:
+            database = self._connected()
+            with database.transaction():
+                edit = Edit(database, self._read(database))
+                yield edit
+                if edit.state != edit.before.state:
+                    database.run("UPDATE state SET json = ?", edit.state.model_dump_json())
+
+    def close(self) -> None:
+        with self._turn:
+            if self._database:
+                self._database.close()
+            self._database, self._seen = None, None
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _connected(self) -> _Database:
+        try:
+            inode = (self.folder / FILE).stat().st_ino
+        except (FileNotFoundError, NotADirectoryError):
+            self.close()
+            raise NoSuchLayerError(f"There is no layer '{self.folder.name}'.") from None
+        if self._database is None or inode != self._inode:
+            self.close()
+            self._database, self._inode = _Database(self.folder / FILE, _FORMAT_VERSION), inode
+        return self._database
+
+    def _read(self, database: Database) -> Snapshot:
+        """Only what has changed since the last time."""
+        ((text,),) = database.run("SELECT json FROM state")
+        seen = self._seen
+        if seen and text == self._seen_json:
+            return seen
+        state = State.model_validate_json(text)
+        if seen and seen.state.schema_digest == state.schema_digest:
+            schema = seen.schema
+        else:
+            schema = StoredSchema.load(database, state.schema_digest).schema
+        files = seen.files if seen else ()
+        if not seen or seen.state.file_changes != state.file_changes:
+            known = {part.file: part for part in files}
+            listed = database.run("SELECT name, json FROM files")
+            found = (known.get(name) or Part.from_json(saved) for name, saved in listed)
+            files = tuple(sorted(found, key=lambda part: part.first))
+        tail, current = _read_tail(database, state, schema, seen)
+        self._seen = Snapshot(self.folder, state, schema, files, tail, current)
+        self._seen_json = text
+        return self._seen
+
+
+def _read_tail(
+    database: Database, state: State, schema: Schema, seen: Snapshot | None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    tail = current = schema.empty()
+    after, kinds = 0, schema.columns
+    if seen and seen.state.tail_cuts == state.tail_cuts:
+        tail, current = conform(seen.tail, kinds), conform(seen.current, kinds)
+        after = seen.state.position
+    blobs = database.run("SELECT arrow FROM tail WHERE last > ? ORDER BY last", after)
+    if not blobs:
+        return tail, current
+    new = _joined(conform(from_blob(blob), kinds) for (blob,) in blobs)
+    tail = _joined([tail, new])
+    if state.keep == "all":
+        return tail, tail
+    unmoved = current.filter(~pl.col(NUMBER).is_in(new[NUMBER].implode()))
+    return tail, _joined([unmoved, new.filter(pl.col(NUMBER).is_last_distinct())])
+
+
+def _joined(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    rows = pl.concat(frames)
+    return rows.rechunk() if rows.n_chunks() > _MOST_CHUNKS else rows

@@ -1,0 +1,134 @@
+"""Some of a layer's rows, in a Parquet file or in memory, and what is known without reading them.
+
+Parts do not overlap in NUMBER, so each holds a stretch of time. Within a file, rows are sorted by
+track, so that a query for one track reads one small row group of each.
+"""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import orjson
+import polars as pl
+
+from wakeline.core.columns import INSTANT, TRACK, X
+from wakeline.core.schema import conform
+from wakeline.core.syncing import sync_file
+from wakeline.store.layers.columns import column, edges, file_names
+from wakeline.store.layers.query import NUMBER, Box
+
+MOST_ROWS = 1_000_000
+_MOST_BYTES = 128 * 2**20
+_ROW_GROUP = 8_192
+_LONGEST_TEXT_KNOWN = 200
+
+
+def weight_of(rows: pl.DataFrame) -> float:
+    """The share of a full file."""
+    return max(rows.height / MOST_ROWS, rows.estimated_size() / _MOST_BYTES)
+
+
+def filefuls(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    if rows.height:
+        yield from rows.iter_slices(max(round(rows.height / weight_of(rows)), 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    rows: int
+    weight: float
+    # By column: its least and greatest value, with times as numbers; and how many nulls it has.
+    ranges: Mapping[str, tuple[Any, Any]]
+    nulls: Mapping[str, int]
+    extent: Box | None
+    held: pl.DataFrame | None = None
+    file: str = ""
+    bytes: int = 0
+    # By column: its name in the file, and its type there.
+    layout: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    # To be added to the file's NUMBER. Others may store rows while a batch run writes its files.
+    shift: int = 0
+    # The layer's `retypings` when the file joined it.
+    retypings: int = 0
+    # By condition, how many rows passed it, so that paging need not count them for each page.
+    counts: dict[object, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: pl.DataFrame) -> Self:
+        """Rows that stay in memory."""
+        ranges = {}
+        for values in rows:
+            if values.dtype in (pl.Int64, pl.String, INSTANT) and values.count():
+                plain = values.alias("").to_physical()
+                ends = plain.min(), plain.max()
+                if all(len(str(end)) <= _LONGEST_TEXT_KNOWN for end in ends):
+                    ranges[values.name] = ends
+        nulls = {values.name: values.null_count() for values in rows}
+        return cls(rows.height, weight_of(rows), ranges, nulls, extent_of(rows), rows)
+
+    @classmethod
+    def written(cls, rows: pl.DataFrame, folder: Path) -> Self:
+        """Rows with all of a layer's columns, in a new file that is safely on disk."""
+        names = file_names(rows.schema)
+        order = [name for name in (TRACK, NUMBER) if name in rows]
+        stored = pl.DataFrame(rows[name].alias(names[name]) for name in names).sort(order)
+        path = folder / f"{secrets.token_hex(12)}.parquet"
+        with path.open("wb") as file:
+            stored.write_parquet(file, compression_level=1, row_group_size=_ROW_GROUP)
+        sync_file(path)
+        layout = {name: (names[name], str(rows[name].dtype)) for name in names}
+        size = path.stat().st_size
+        return replace(cls.of(rows), held=None, file=path.name, bytes=size, layout=layout)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        saved = orjson.loads(text)
+        return cls(**saved | {"extent": saved["extent"] and Box(*saved["extent"])})
+
+    def to_json(self) -> str:
+        return orjson.dumps(vars(self) | {"counts": {}}, default=list).decode()
+
+    @property
+    def first(self) -> int:
+        return int(self.ranges[NUMBER][0]) + self.shift
+
+    @property
+    def last(self) -> int:
+        return int(self.ranges[NUMBER][1]) + self.shift
+
+    def range_of(self, name: str) -> tuple[Any, Any] | None:
+        return (self.first, self.last) if name == NUMBER else self.ranges.get(name)
+
+    def nulls_in(self, name: str) -> int:
+        return self.nulls.get(name, self.rows)
+
+    def lazy(self, folder: Path, kinds: Mapping[str, pl.DataType]) -> pl.LazyFrame:
+        """In no order, with the columns and types that the layer has now."""
+        if self.held is not None:
+            return conform(self.held, kinds).lazy()
+        rows = pl.scan_parquet(folder / self.file, glob=False, hive_partitioning=False)
+        if renamed := {stored: n for n, (stored, _) in self.layout.items() if stored != n}:
+            rows = rows.rename(renamed)
+        changes = [pl.col(NUMBER) + self.shift] if self.shift else []
+        for name, kind in kinds.items():
+            if name not in self.layout:
+                changes.append(pl.lit(None, kind).alias(name))
+            elif self.layout[name][1] != str(kind):
+                changes.append(column(name).cast(kind))
+        return rows.with_columns(changes) if changes else rows
+
+
+def extent_of(rows: pl.DataFrame) -> Box | None:
+    if X not in rows or not rows[X].count():
+        return None
+    west, south, east, north = edges(rows.schema)
+    return Box(*rows.select(west.min(), south.min(), east.max(), north.max()).row(0))
+
+
+def around(boxes: list[Box | None]) -> Box | None:
+    if not (known := [box for box in boxes if box]):
+        return None
+    west, south, east, north = zip(*known, strict=True)
+    return Box(min(west), min(south), max(east), max(north))

@@ -1,0 +1,100 @@
+"""A layer at one moment."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import polars as pl
+
+from wakeline.core.columns import RADIUS, TIME
+from wakeline.core.schema import Schema
+from wakeline.store.layers.columns import CHANGE, EXACT_IN_FLOAT, INTERNAL, file_names
+from wakeline.store.layers.parts import Part, around
+from wakeline.store.layers.query import NUMBER, Cursor, Geometry, LayerInfo
+from wakeline.store.layers.state import State
+
+HISTORY = "history"
+
+
+def position_column(state: State) -> str:
+    return NUMBER if state.keep == "all" else CHANGE
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    folder: Path
+    state: State
+    # With the INTERNAL columns.
+    schema: Schema
+    files: tuple[Part, ...]
+    # The rows in SQLite, in stored order.
+    tail: pl.DataFrame
+    # Those of them that no later row of their track has replaced.
+    current: pl.DataFrame
+
+    @property
+    def history(self) -> Path:
+        return self.folder / HISTORY
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.state.identity, self.state.position)
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """In order of NUMBER."""
+        return (*self.files, Part.of(self.current)) if self.current.height else self.files
+
+    @cached_property
+    def info(self) -> LayerInfo:
+        state, parts = self.state, self.parts
+        times = [end for part in parts for end in part.ranges.get(TIME, ())]
+        return LayerInfo(
+            name=self.folder.name,
+            summary=state.summary,
+            schema=self.schema.without(INTERNAL),
+            keep=state.keep,
+            public=state.granted.public,
+            retain=state.granted.retain,
+            geometry=self._geometry(),
+            rows=sum(part.rows for part in parts),
+            extent=around([part.extent for part in parts]),
+            time_extent=(min(times), max(times)) if times else None,
+            bytes=sum(part.bytes for part in parts) + int(self.tail.estimated_size()),
+            identity=state.identity,
+            history=self.history if state.keep == "all" else None,
+        )
+
+    def position_of(self, cursor: Cursor | None) -> int:
+        """The start, for a cursor that belongs to a layer that was removed."""
+        return cursor.position if cursor and cursor.identity == self.state.identity else 0
+
+    def only(self, part: Part) -> Self:
+        """Small enough to send to another process."""
+        none = self.schema.empty()
+        return replace(self, files=(part,), tail=none, current=none)
+
+    def may_become(self, name: str, kind: pl.DataType) -> bool:
+        """Whether no stored value would be lost if a column took another type."""
+        if self.schema.columns[name] != pl.Int64 or kind != pl.Float64:
+            # Writers that disagree must not turn a type to and fro, so only a new layer gives way.
+            return self.state.position == 0
+        ends = (end for part in self.parts for end in part.ranges.get(name, ()))
+        return all(abs(end) <= EXACT_IN_FLOAT for end in ends)
+
+    def is_stale(self, part: Part) -> bool:
+        """Whether other tools would misread a file."""
+        kinds, names = self.schema.columns, file_names(self.schema.columns)
+        fits = all(tuple(it) == (names[n], str(kinds[n])) for n, it in part.layout.items())
+        return not fits or part.shift != 0 or part.retypings != self.state.retypings
+
+    def _geometry(self) -> Geometry | None:
+        if not self.schema.has("position"):
+            return None
+        found = self.state.geometries
+        if not found:
+            return "polygon" if RADIUS in self.schema.columns else "point"
+        if found == {"point", "multipoint"}:
+            return "multipoint"
+        return min(found) if len(found) == 1 else "mixed"

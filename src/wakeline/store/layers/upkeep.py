@@ -1,0 +1,184 @@
+"""Moves a layer's tail to files, expires and compacts rows, and deletes what is no longer used.
+
+The server and each writer do this, whoever has the lock. New files count only once the manifest
+lists them, so a crash at any point leaves at most a file for the next sweep.
+"""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import polars as pl
+from filelock import Timeout
+
+from wakeline.core.columns import TIME
+from wakeline.core.errors import RunError
+from wakeline.core.syncing import sync_folder
+from wakeline.core.units import HOUR, MINUTE, NEVER, SECOND
+from wakeline.store.layers import delta, folders, latest
+from wakeline.store.layers.columns import column
+from wakeline.store.layers.manifest import Edit, Manifest
+from wakeline.store.layers.parts import Part, filefuls, weight_of
+from wakeline.store.layers.query import NUMBER, NoSuchLayerError
+from wakeline.store.layers.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+FLUSH_EVERY = 5 * SECOND
+# How long a file outlasts its use, for those who are reading it.
+GRACE = 10 * MINUTE
+
+_HEAVIEST_TAIL = 0.25
+_LIGHTEST_FULL_FILE = 0.5
+_FEWEST_FILES_MERGED = 8
+# Rows outstay `retain` by a little, so that a file is not written again for each that expires.
+_SHARE_OF_RETAIN_OVERDUE = 20
+_MOST_OVERDUE = HOUR
+
+
+class Upkeep:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._trouble = ""
+
+    def attend(self, now: int, flush_every: int = FLUSH_EVERY, wait_s: float = 0) -> None:
+        """Do what is due, unless another process is at it. A failure costs no row: it is logged."""
+        folder = self._manifest.folder
+        try:
+            with folders.explained(folder):
+                self._attend(now, flush_every, wait_s)
+        except NoSuchLayerError:
+            return
+        except RunError as error:
+            if error.message != self._trouble:
+                log.warning("The layer '%s' was not tidied. %s", folder.name, error.message)
+            self._trouble = error.message
+        else:
+            self._trouble = ""
+
+    def flush(self, now: int) -> None:
+        """With the lock held."""
+        snapshot = self._manifest.snapshot()
+        if new := write_files(snapshot, [snapshot.tail]):
+            with self._manifest.editing() as edit:
+                edit.cut_tail(snapshot.state.position, now)
+                swap(edit, (), new, now)
+
+    def _attend(self, now: int, flush_every: int, wait_s: float) -> None:
+        snapshot = self._manifest.snapshot()
+        if snapshot.state.keep == "latest":
+            if latest.is_bulky(snapshot) or _overdue(snapshot, snapshot.parts, now):
+                with self._manifest.editing() as edit:
+                    latest.thin(edit, _horizon(edit.before, now), now)
+            return
+        state, tail = snapshot.state, snapshot.tail
+        has_waited = tail.height and abs(now - state.cut_at) >= flush_every
+        flushes = has_waited or weight_of(tail) >= _HEAVIEST_TAIL
+        is_behind = state.published != state.file_changes or (state.sweep_at or NEVER) <= now
+        if not (flushes or is_behind or _next_to_rewrite(snapshot, now)):
+            return
+        try:
+            with folders.lock(self._manifest.folder, wait_s):
+                if self._manifest.snapshot().state.identity == state.identity:
+                    if flushes:
+                        self.flush(now)
+                    self._tidy_files(now)
+        except Timeout:
+            return
+
+    def _tidy_files(self, now: int) -> None:
+        while old := _next_to_rewrite(snapshot := self._manifest.snapshot(), now):
+            horizon = _horizon(snapshot, now)
+            stays = (pl.col(TIME) >= horizon).fill_null(True) if horizon > -NEVER else pl.lit(True)
+            left = [part for part in old if not _has_expired(part, horizon)]
+            new = write_files(snapshot, [read_files(snapshot, left, stays)])
+            with self._manifest.editing() as edit:
+                swap(edit, old, new, now)
+        state = snapshot.state
+        if state.published != state.file_changes:
+            delta.publish(snapshot, now)
+        sweep_at = _sweep(snapshot, now) if (state.sweep_at or NEVER) <= now else state.sweep_at
+        with self._manifest.editing() as edit:
+            edit.state.published, edit.state.sweep_at = state.file_changes, sweep_at
+
+
+def read_files(snapshot: Snapshot, parts: Sequence[Part], condition: pl.Expr) -> pl.DataFrame:
+    kinds = snapshot.schema.columns
+    scans = (part.lazy(snapshot.history, kinds).filter(condition) for part in parts)
+    rows = pl.collect_all(scan.select(map(column, kinds)) for scan in scans) if parts else []
+    return pl.concat([snapshot.schema.empty(), *rows])
+
+
+def write_files(snapshot: Snapshot, frames: Iterable[pl.DataFrame]) -> list[Part]:
+    """With the lock held. Each frame is a stretch of NUMBER that no other has a row in."""
+    new = []
+    for rows in frames:
+        is_several = weight_of(rows) > 1
+        for each in filefuls(rows.sort(NUMBER) if is_several else rows):
+            part = Part.written(each, snapshot.history)
+            new.append(replace(part, retypings=snapshot.state.retypings))
+    sync_folder(snapshot.history)
+    return new
+
+
+def swap(edit: Edit, old: Sequence[Part], new: Sequence[Part], now: int) -> None:
+    """With the lock held. A file's time says when it was last in use."""
+    for part in old:
+        os.utime(edit.before.history / part.file, ns=(now * 1_000, now * 1_000))
+    edit.swap_files(old, new)
+    edit.state.sweep_at = edit.state.sweep_at or now + GRACE
+
+
+def _sweep(snapshot: Snapshot, now: int) -> int | None:
+    """Delete the files that have long been out of use. Gives when to look again."""
+    used, waiting = {part.file for part in snapshot.files}, []
+    for file in snapshot.history.glob("*.parquet"):
+        if file.name in used:
+            continue
+        if (due := file.stat().st_mtime_ns // 1_000 + GRACE) <= now:
+            file.unlink()
+        else:
+            waiting.append(due)
+    return min(waiting, default=None)
+
+
+def _horizon(snapshot: Snapshot, now: int) -> int:
+    retain = snapshot.state.granted.retain
+    return now - retain if retain and snapshot.schema.has("time") else -NEVER
+
+
+def _has_expired(part: Part, horizon: int) -> bool:
+    return not part.nulls_in(TIME) and part.ranges[TIME][1] < horizon
+
+
+def _overdue(snapshot: Snapshot, parts: Sequence[Part], now: int) -> Part | None:
+    retain = snapshot.state.granted.retain or 0
+    limit = _horizon(snapshot, now) - min(retain // _SHARE_OF_RETAIN_OVERDUE, _MOST_OVERDUE)
+    return next((part for part in parts if part.ranges.get(TIME, (NEVER,))[0] < limit), None)
+
+
+def _next_to_rewrite(snapshot: Snapshot, now: int) -> Sequence[Part]:
+    files = snapshot.files
+    if part := _overdue(snapshot, files, now):
+        return [part]
+    state = snapshot.state
+    for part in files if state.published != state.file_changes else ():
+        if snapshot.is_stale(part):
+            return [part]
+    return _next_to_merge(files)
+
+
+def _next_to_merge(files: Sequence[Part]) -> Sequence[Part]:
+    """Neighbours that fill a file, or many of like size, so that a row is rewritten few times."""
+    for start, first in enumerate(files):
+        end, weight = start, 0.0
+        for part in files[start:]:
+            if part.weight >= _LIGHTEST_FULL_FILE or weight + part.weight > 1:
+                break
+            end, weight = end + 1, weight + part.weight
+        can_grow, count = end == len(files), end - start
+        is_even = count >= _FEWEST_FILES_MERGED and first.weight <= weight / 3
+        if is_even or (count > 1 and not can_grow):
+            return files[start:end]
+    return ()

@@ -1,0 +1,138 @@
+"""Adding rows to a layer as they come."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from wakeline.core.columns import TIME
+from wakeline.core.errors import ConfigError
+from wakeline.core.output import SEQUENCE
+from wakeline.core.schema import Schema, conform
+from wakeline.core.units import wall_time
+from wakeline.store.layers import columns, folders, latest
+from wakeline.store.layers.manifest import Edit, Manifest
+from wakeline.store.layers.query import NUMBER, Geometry, Keep
+from wakeline.store.layers.snapshot import Snapshot
+from wakeline.store.layers.state import Claim
+from wakeline.store.layers.upkeep import Upkeep
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A layer, and what an analytic asks of it."""
+
+    folder: Path
+    keep: Keep
+    claim: Claim
+    summary: str | None = None
+    # None for an analytic that has no file.
+    analytic: Path | None = None
+
+    @property
+    def _claimant(self) -> str:
+        if self.analytic is None:
+            return ""
+        return os.path.relpath(self.analytic.resolve(), self.folder.parent.resolve())
+
+    def restrict(self) -> None:
+        """Before any row is known. What makes the layer safer counts at once."""
+        if not folders.exists(self.folder):
+            return
+        with Manifest(self.folder).editing() as edit:
+            self.check(edit.before)
+            claims = edit.state.claims
+            before = claims.get(self._claimant, edit.state.granted)
+            claims[self._claimant] = Claim.safest([before, self.claim])
+
+    def check(self, snapshot: Snapshot) -> None:
+        if (keep := snapshot.state.keep) != self.keep:
+            raise ConfigError(
+                f"The layer '{self.folder.name}' was made with 'keep: {keep}'.",
+                "keep",
+                hint="Give this one another name, or remove the layer first.",
+            )
+
+    def declare(self, edit: Edit) -> None:
+        self.check(edit.before)
+        edit.state.claims[self._claimant] = self.claim
+        edit.state.summary = self.summary or edit.state.summary
+
+    def settle_claims(self, edit: Edit) -> None:
+        """Forget analytics that are gone, and say where another overrules this one."""
+        claims, parent, name = edit.state.claims, self.folder.parent.resolve(), self.folder.name
+        for claimant, claim in list(claims.items()):
+            who = f"'{Path(claimant).name}'" if claimant else "an analytic with no file"
+            if claimant == self._claimant:
+                continue
+            if not (parent / claimant).exists():
+                del claims[claimant]
+            elif self.claim.public and not claim.public:
+                log.warning("The layer '%s' is not public, since %s writes it too.", name, who)
+            elif Claim.safest([self.claim, claim]).retain != self.claim.retain:
+                log.warning("The layer '%s' keeps its rows longer, for %s.", name, who)
+
+
+class LayerWriter:
+    """Any number of them may write one layer, from any process. Fields have Delta's types."""
+
+    def __init__(self, target: Target, schema: Schema) -> None:
+        self.target, self.schema = target, columns.kept(schema)
+        if target.keep == "latest":
+            self.schema = self.schema.with_columns({columns.CHANGE: pl.Int64()})
+        self.manifest = Manifest(target.folder)
+        self.upkeep = Upkeep(self.manifest)
+        self._has_warned = False
+
+    def create_if_missing(self) -> None:
+        folders.create_if_missing(self.target.folder, self.target.keep, self.schema)
+
+    def open(self) -> None:
+        """Have the layer show its settings and fields before the first row."""
+        self.create_if_missing()
+        with self.manifest.editing() as edit:
+            self._join(edit)
+            self.target.settle_claims(edit)
+
+    def append(self, rows: pl.DataFrame, identity: str) -> pl.Series:
+        """Store the rows whose SEQUENCE is new under an identity, or negative.
+
+        Gives, for each row, the reason if it was refused.
+        """
+        self.create_if_missing()
+        sequence = rows[SEQUENCE]
+        rows, geometries = self.prepared(rows)
+        with self.manifest.editing() as edit:
+            self._join(edit)
+            rows, reasons = columns.fit(rows, edit.schema.columns)
+            done = edit.note_delivery(identity, sequence[-1])
+            rows = rows.filter(((sequence > done) | (sequence < 0)) & reasons.is_null())
+            if rows.height:
+                edit.state.geometries |= geometries
+                (latest.add if self.target.keep == "latest" else _add)(edit, rows)
+        return reasons
+
+    def prepared(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, set[Geometry]]:
+        """With no hidden column that a layer must not keep."""
+        retain = self.target.claim.retain
+        if retain and not self._has_warned and (rows[TIME] < wall_time() - retain).any():
+            self._has_warned = True
+            log.warning("Some rows are already older than `retain`, and will soon be removed.")
+        return columns.with_bounds(conform(rows, self.schema.without(columns.INTERNAL).columns))
+
+    def _join(self, edit: Edit) -> None:
+        self.target.declare(edit)
+        edit.set_schema(columns.merged(edit.schema, self.schema, edit.before.may_become))
+
+
+def numbered(rows: pl.DataFrame, after: int) -> pl.DataFrame:
+    return rows.with_columns((pl.int_range(pl.len()) + after + 1).alias(NUMBER))
+
+
+def _add(edit: Edit, rows: pl.DataFrame) -> None:
+    edit.add_to_tail(numbered(rows, edit.state.position))
+    edit.state.position += rows.height
