@@ -20,7 +20,7 @@ from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Occasion, iso, parse_time
-from wakeline.core.output import Output
+from wakeline.core.output import Output, StillQueuedError
 from wakeline.core.units import wall_time
 from wakeline.engine.outcome import Counts
 from wakeline.store.checkpoints import Checkpoints, state_folder
@@ -111,8 +111,17 @@ def _run_batch(setup: Setup) -> Counts:
     if definition.spans and (missed := first_missed(definition.schedule, definition.occasion)):
         what = "covers their periods too" if definition.catches_up_from else "covers only its own"
         log.warning("Runs were missed from %s on. This one %s.", iso(missed), what)
-    counts = run_to_end(setup)
-    if definition.looks_back and not setup.is_dry_run:
-        with closing(Checkpoints(setup.folder)) as store, store.database.transaction():
-            record_success(store.database, definition.occasion)
+    try:
+        counts = run_to_end(setup)
+    except StillQueuedError:
+        # The next run sends these rows, and must not work them out again.
+        _record(setup)
+        raise
+    _record(setup)
     return counts
+
+
+def _record(setup: Setup) -> None:
+    if setup.definition.looks_back and not setup.is_dry_run:
+        with closing(Checkpoints(setup.folder)) as store, store.database.transaction():
+            record_success(store.database, setup.definition.occasion)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from wakeline.analytic.comparison import differences
@@ -12,6 +13,7 @@ from wakeline.analytic.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.scripts import Action, Row, scripts_of
 from wakeline.core.errors import ConfigError
+from wakeline.core.occasion import Occasion
 from wakeline.core.schema import conform
 from wakeline.core.units import wall_time
 from wakeline.engine.outcome import REJECTED
@@ -29,9 +31,17 @@ def run_tests(path: Path) -> Iterator[Verdict]:
     definition = Definition(path, offline=True)
     with reporting(definition):
         scripts = scripts_of(definition)
-        plan = Plan(definition, with_recordings=False)
+
+        @cache
+        def plan_at(run_time: int | None) -> Plan:
+            if run_time is None:
+                return Plan(definition, with_recordings=False)
+            timed = Definition(definition.origin, offline=True, occasion=Occasion(run_time))
+            return Plan(timed, with_recordings=False)
+
         for name, actions in scripts.items():
-            failure = _play(plan, name, actions)
+            # A batch analytic runs at the test's first `at`.
+            failure = _play(plan_at(None if definition.is_live else actions[0].at), name, actions)
             yield Verdict(name, [definition.variables.mask(line) for line in failure])
 
 

@@ -49,6 +49,7 @@ class Wiring:
         self._check_notices()
         self._check_paths()
         self._check_clock()
+        self.check_read_once(self.upstream(self.ends))
         # The outputs as a run writes to them.
         self.destinations = {name: self._told_its_span(name) for name in definition.outputs}
 
@@ -64,6 +65,18 @@ class Wiring:
     def origins(self, name: str) -> set[str]:
         """The feeds and sources whose rows reach an input or step."""
         return self.upstream([name]) - self.inputs_of.keys()
+
+    def check_read_once(self, flowing: Set[str]) -> None:
+        """Steps that remember earlier runs must not be given the same rows in each."""
+        sources, growing = self._definition.sources, self._definition.growing
+        if growing and (again := sorted(flowing & sources.keys() - growing.keys())):
+            raise ConfigError(
+                f"'{min(growing)}' has `new_rows_only`, but the rows of '{again[0]}' would pass"
+                " through the steps again in every run.",
+                *("sources", again[0]),
+                hint="Store them in a layer and read only its new rows too. To look them up with"
+                " `with`, give them no `track` and each `id` once.",
+            )
 
     def _unique_names(self) -> list[str]:
         definition = self._definition

@@ -70,9 +70,12 @@ def run_command(
 def check_command(file: File) -> None:
     """Validate an analytic, and print the fields after each step."""
     from wakeline.analytic.checking import check
+    from wakeline.workspace.scheduler import overruns_of
 
     for line in check(file):
         print(printable(line))
+    for warning in overruns_of(file):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def test_command(

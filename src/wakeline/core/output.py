@@ -56,6 +56,17 @@ class NotDelivered(RunError):  # noqa: N818
         self.retry_after = retry_after
 
 
+class StillQueuedError(RunError):
+    """A batch run did its work, but not all rows have arrived. They are kept, to be sent later."""
+
+    def __init__(self, queued: int, refused: int, cause: str | None) -> None:
+        super().__init__(
+            f"Not every row was delivered: {queued:,} still queued, {refused:,} refused."
+            + (f" {cause}" if cause else ""),
+            hint="`wakeline rejected` lists them, and `wakeline resend` sends them.",
+        )
+
+
 class Writer(ABC):
     """An output during a batch run: the destination gets every row or stays as it was."""
 

@@ -4,6 +4,7 @@ import polars as pl
 
 from wakeline.core.columns import NOW
 from wakeline.core.operators import OnceOperator
+from wakeline.core.units import NEVER
 from wakeline.store.key_set import KEYS, KeysInMemory, KeysOnDisk
 
 
@@ -12,6 +13,8 @@ class FirstSeen:
         self._operator, self._keys = operator, keys
         self._unsaved = pl.DataFrame(schema=KEYS)
         self._now = 0
+        # Rows with an earlier NOW count as received at this time.
+        self.earliest = -NEVER
 
     @property
     def has_changes(self) -> bool:
@@ -20,8 +23,11 @@ class FirstSeen:
     def step(self, rows: pl.DataFrame, now: int) -> pl.DataFrame:
         if rows.is_empty():
             return rows
-        new = rows.select(key=self._operator.key, seen=NOW)
-        self._unsaved, self._now = new.drop_nulls().unique("key", keep="last"), now
+        new = rows.select(key=self._operator.key, seen=pl.col(NOW).clip(self.earliest))
+        self._unsaved, self._now = (
+            new.drop_nulls().unique("key", keep="last"),
+            max(now, self.earliest),
+        )
         known = self._keys.find(self._unsaved["key"])
         both = pl.concat([known, new])
         # Only a key that comes again needs a look at its times.

@@ -8,6 +8,7 @@ from wakeline.store.database import Database
 from wakeline.workspace.status import CountsStatus, Problem, Report
 
 FORMAT_VERSION = 1
+RUNS_FILE = "runs.sqlite"
 # For each analytic. Skips have room of their own, so that they push out no run that happened.
 MOST_RUNS = 1_000
 

@@ -1,16 +1,21 @@
 """Decides when batch analytics run, and records what became of each run."""
 
 from collections.abc import Callable
+from contextlib import closing
 from itertools import islice, pairwise
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from wakeline.analytic.timing import schedule_in
+from wakeline.analytic.yaml_file import YamlFile
 from wakeline.core.errors import WakelineError
+from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import SECOND, to_datetime
+from wakeline.core.units import SECOND, to_datetime, wall_time
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.runs import Run, RunHistory
+from wakeline.workspace.runs import RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem
 
 _RUNS_JUDGED = 5
@@ -87,18 +92,7 @@ class Scheduler:
         return self._waiting[name].due if name in self._waiting else None
 
     def warnings(self, name: str, schedule: Schedule | None) -> list[str]:
-        runs = self._history.successes(name, _RUNS_JUDGED) if schedule else []
-        took = [(r.ended - r.started).total_seconds() for r in runs if r.started and r.ended]
-        if not schedule or not took:
-            return []
-        a_week = islice(schedule.after(self._clock()), 7 * len(schedule.at) + 1)
-        interval = (schedule.every or min(b - a for a, b in pairwise(a_week))) // SECOND
-        if median(took) <= interval:
-            return []
-        return [
-            f"Recent runs took about {median(took):,.1f} s, and one is due after {interval:,} s."
-            " A run that is due while the last still runs is skipped."
-        ]
+        return overruns(self._history, name, schedule, self._clock()) if schedule else []
 
     def _due(self, name: str, first: int, last: int) -> Run:
         """One run for all that were due from `first` to `last`."""
@@ -130,3 +124,26 @@ class Scheduler:
         except OSError as error:
             self.finished(run.analytic, None, Problem(message=f"It could not start: {error}."))
         return self._running.get(run.analytic) or self._history.list(run.analytic, 1)[0]
+
+
+def overruns(history: RunHistory, name: str, schedule: Schedule, now: int) -> list[str]:
+    """A warning, if an analytic's recent runs took longer than this schedule leaves them."""
+    runs = history.successes(name, _RUNS_JUDGED)
+    took = [(run.ended - run.started).total_seconds() for run in runs if run.started and run.ended]
+    a_week = islice(schedule.after(now), 7 * len(schedule.at) + 1)
+    interval = (schedule.every or min(b - a for a, b in pairwise(a_week))) // SECOND
+    if not took or median(took) <= interval:
+        return []
+    return [
+        f"Recent runs took about {median(took):,.1f} s, and one is due after {interval:,} s."
+        " A run that is due while the last still runs is skipped."
+    ]
+
+
+def overruns_of(file: Path) -> list[str]:
+    """The same for an analytic's file, if a server has run it."""
+    path = root_of(file.parent) / STATE / RUNS_FILE
+    if not path.exists() or YamlFile(file).data.get("schedule") is None:
+        return []
+    with closing(RunHistory(path)) as history:
+        return overruns(history, file.stem, schedule_in(file), wall_time())

@@ -1,21 +1,25 @@
 """The `file` output."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
-from pydantic import field_validator
+from pydantic import PrivateAttr, field_validator
 
 from wakeline.connectors.file.appender import FileAppender
 from wakeline.connectors.file.bucket import SCHEMES, Bucket, split
 from wakeline.connectors.file.csv_appender import CsvAppender
 from wakeline.connectors.file.periods import FilePerPeriod, rolled_name
 from wakeline.connectors.file.rolling import STAGE, RollingAppender
+from wakeline.connectors.file.run_files import RUN, RunFiles
 from wakeline.connectors.file.shelves import BucketShelf, LocalShelf
 from wakeline.connectors.file.storage import StorageOptions
 from wakeline.connectors.file.writer import BucketWriter, LocalWriter, NewEncoder
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.location import Location, LocationOption
+from wakeline.core.occasion import Occasion
 from wakeline.core.output import Appender, Delivery, Output, Writer
 from wakeline.core.schema import Schema
 from wakeline.core.units import MINUTE, NEVER, SECOND, PositiveDuration
@@ -27,9 +31,10 @@ _UPLOAD_TIMEOUT = 5 * MINUTE
 class FileOutput(Output):
     """Writes rows to a file, in the format that its ending names.
 
-    A batch run replaces the file, whole or not at all. A live run appends to a local CSV or
-    JSON Lines file, or with `roll` writes a file a period. Each row is there once, also after a
-    crash.
+    A batch run replaces the file, whole or not at all. A live run, or one with `new_rows_only`,
+    appends to a local CSV or JSON Lines file, or with `roll` writes a file a period. Each row is
+    there once, also after a crash. In a batch analytic, `{run_time}` in the path gives each run a
+    file of its own.
 
     ```yaml
     log: {type: file, path: visits.csv}
@@ -50,12 +55,26 @@ class FileOutput(Output):
     storage: StorageOptions | None = None
     """The endpoint and credentials for `s3://` or `az://`."""
 
+    # Only with `new_rows_only`.
+    _occasion: Occasion | None = PrivateAttr(default=None)
+    _as_of: "Callable[[Occasion], FileOutput] | None" = PrivateAttr(default=None)
+
     @field_validator("roll")
     @classmethod
     def _fits_a_name(cls, roll: int | None) -> int | None:
         if roll and roll % SECOND:
             raise ValueError("This must be a whole number of seconds.")
         return roll
+
+    @property
+    def is_per_run(self) -> bool:
+        """Whether its appender wants the column RUN."""
+        return self._as_of is not None
+
+    def across_runs(self, as_of: Callable[[Occasion], Self] | None, occasion: Occasion) -> Self:
+        told = self.model_copy()
+        told._as_of, told._occasion = as_of, occasion
+        return told
 
     def writes(self) -> Location:
         if self.roll is None:
@@ -81,7 +100,8 @@ class FileOutput(Output):
                 "roll",
                 hint="Set 'time' on the input.",
             )
-        encoder = self._line_encoder() if live and not self.roll else self._encoder()
+        appends = (live or self._occasion) and not self.is_per_run
+        encoder = self._line_encoder() if appends and not self.roll else self._encoder()
         if encoder.needs_geometry and not schema.has("position"):
             raise ConfigError(
                 f"{encoder.title} needs geometry, and these rows have none.",
@@ -99,6 +119,11 @@ class FileOutput(Output):
         return BucketWriter(self.path, self._bucket(), new_encoder)
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
+        schema = schema.without([RUN])
+        if (as_of := self._as_of) and self._occasion:
+            return RunFiles(
+                lambda run, own: as_of(run)._of_one_run(schema, own), self._occasion, delivery
+            )
         if self.roll:
             return self._rolling(schema, delivery, self.roll)
         if (delivery.folder / STAGE).exists():
@@ -110,9 +135,19 @@ class FileOutput(Output):
             return CsvAppender(self.path, encoder, delivery.folder)
         return FileAppender(self.path, encoder)
 
-    def _rolling(self, schema: Schema, delivery: Delivery, length: int) -> RollingAppender:
+    def _of_one_run(self, schema: Schema, delivery: Delivery) -> Appender:
+        """Two runs may have one path, and the second must not replace the rows of the first."""
+        if self.roll or self._can_append():
+            return self.appender(schema, delivery)
+        return self._rolling(schema, delivery, NEVER, is_stamped=False)
+
+    def _rolling(
+        self, schema: Schema, delivery: Delivery, length: int, *, is_stamped: bool = True
+    ) -> RollingAppender:
         shelf = BucketShelf(self._bucket()) if self.path.scheme else LocalShelf(self.path.path)
-        return RollingAppender(self.path, shelf, schema, delivery, length, self.escape_formulas)
+        return RollingAppender(
+            self.path, shelf, schema, delivery, length, self.escape_formulas, is_stamped=is_stamped
+        )
 
     def _bucket(self) -> Bucket:
         with under("path"):
@@ -124,13 +159,19 @@ class FileOutput(Output):
         with under("path"):
             return encoder_for(str(self.path))
 
+    def _can_append(self) -> bool:
+        return self.path.scheme is None and issubclass(self._encoder(), LineEncoder)
+
     def _line_encoder(self) -> type[LineEncoder]:
         encoder = self._encoder()
-        if self.path.scheme is None and issubclass(encoder, LineEncoder):
+        if self._can_append() and issubclass(encoder, LineEncoder):
             return encoder
         what = "an object store" if self.path.scheme else encoder.title
+        who, remedy = "A live analytic", "Set 'roll: 1 h' for a file an hour"
+        if self._occasion:
+            who, remedy = "A run with `new_rows_only`", "Put {run_time} in the path"
         raise ConfigError(
-            f"A live analytic appends its rows, and {what} cannot be appended to.",
+            f"{who} appends its rows, and {what} cannot be appended to.",
             "path",
-            hint="Set 'roll: 1 h' for a file an hour, or write to a local .csv or .jsonl file.",
+            hint=f"{remedy}, or write to a local .csv or .jsonl file.",
         )

@@ -17,7 +17,7 @@ from itertools import count
 import polars as pl
 from pydantic import JsonValue
 
-from wakeline.connectors.file.disk import sync_file, sync_folder, writing
+from wakeline.connectors.file.disk import writing
 from wakeline.connectors.file.periods import encode, rolled_name, stamp
 from wakeline.connectors.file.shelves import Shelf
 from wakeline.connectors.file.side_files import READ_WITH_SHP, side_names, sides_first
@@ -26,6 +26,7 @@ from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.location import Location
 from wakeline.core.output import Appender, Delivery
 from wakeline.core.schema import Schema
+from wakeline.core.syncing import sync_file, sync_folder
 from wakeline.core.units import NEVER
 from wakeline.formats.encoders import UnfitRowsError, ending_of
 
@@ -43,8 +44,11 @@ class RollingAppender(Appender):
         delivery: Delivery,
         length: int,
         escape_formulas: bool,
+        *,
+        is_stamped: bool = True,
     ) -> None:
-        self._target, self._shelf = target, shelf
+        """Unless `is_stamped`, a file's name does not have the start of its period."""
+        self._target, self._shelf, self._is_stamped = target, shelf, is_stamped
         self._identity, self._escape_formulas = delivery.identity, escape_formulas
         self._ready = delivery.folder / "ready"
         self._stage = Stage(delivery.folder / STAGE, schema, length)
@@ -86,8 +90,8 @@ class RollingAppender(Appender):
 
     def _write(self, file: StagedFile, base: str) -> str:
         """The bytes are kept, since not every format gives the same ones twice."""
-        start = stamp(file.start)
-        names = (rolled_name(base, start if n == 1 else f"{start}_{n}") for n in count(1))
+        first = rolled_name(base, stamp(file.start)) if self._is_stamped else base
+        names = (first if n == 1 else rolled_name(first, str(n)) for n in count(1))
         name = next(name for name in names if self._is_free(name))
         with suppress(FileNotFoundError):
             shutil.rmtree(self._ready)

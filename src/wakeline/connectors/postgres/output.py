@@ -1,12 +1,13 @@
 """The `postgres` output."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+import polars as pl
 from pydantic import Field, SecretStr
 
 from wakeline.connectors.extras import require
 from wakeline.core.errors import ConfigError, under
-from wakeline.core.output import Appender, Delivery, Output, Writer
+from wakeline.core.output import Appender, Delivery, TableOutput, Writer
 from wakeline.core.reading import NONE
 from wakeline.core.schema import Schema
 from wakeline.core.units import PositiveDuration, quantity
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from wakeline.connectors.postgres.table import Destination
 
 
-class PostgresOutput(Output):
+class PostgresOutput(TableOutput):
     """Writes rows to a PostgreSQL table, with their geometry in a PostGIS column.
 
     The table is created if it is missing, and gains a column for each new field. In a live run
@@ -33,8 +34,6 @@ class PostgresOutput(Output):
     environment variables."""
     table: str = Field(min_length=1)
     """The table, as `name` or `schema.name`, in its exact case."""
-    write: Literal["append", "replace"] | None = None
-    """Whether a batch run adds to the table's rows or replaces them. A live run appends."""
     geometry: str | None = None
     """The PostGIS column, or `none` to write only fields. By default the table's first, else a
     new one called `geom`."""
@@ -47,21 +46,20 @@ class PostgresOutput(Output):
 
         with under("url"):
             parse(self.url.get_secret_value())
-        if live and self.write == "replace":
-            raise ConfigError("A live analytic can only append to a table.", "write")
-        if not live and self.write is None:
-            raise ConfigError(
-                "A batch analytic must say what becomes of the rows that the table has.",
-                "write",
-                hint="Set 'write: append' to keep them, or 'write: replace'.",
-            )
+        super().check(schema, live=live)
+        if self.write == "replace_period":
+            _time_field(schema)
         if not schema.fields and (self.geometry == NONE or not schema.has("position")):
             raise ConfigError("These rows have no field to write.")
 
     def writer(self, schema: Schema) -> Writer:
-        from wakeline.connectors.postgres.writer import TableWriter
+        from wakeline.connectors.postgres.writer import Period, TableWriter
 
-        return TableWriter(self._destination(schema), replace=self.write == "replace")
+        period = None
+        if self.write == "replace_period":
+            assert self._span, "it was not told its period"
+            period = Period(_time_field(schema), self._span)
+        return TableWriter(self._destination(schema), replace=self.write != "append", period=period)
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         from wakeline.connectors.postgres.appender import TableAppender
@@ -72,3 +70,15 @@ class PostgresOutput(Output):
         from wakeline.connectors.postgres.table import Destination
 
         return Destination(self.url, self.table, self.geometry, self.timeout, schema)
+
+
+def _time_field(schema: Schema) -> str:
+    """The field by which the table's rows belong to a period."""
+    names = schema.keys.time
+    if len(names) != 1 or not isinstance(schema.fields.get(names[0]), pl.Datetime):
+        raise ConfigError(
+            "A table's rows belong to a period by their key time, which is not one field of these.",
+            "write",
+            hint="Keep the time field in the rows, or write to a layer.",
+        )
+    return names[0]

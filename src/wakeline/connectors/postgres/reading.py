@@ -33,7 +33,9 @@ def select_all(connection: Connection, table: str) -> str:
     return f"SELECT * FROM {name}"
 
 
-def read(connection: Connection, query: str, name: str, geometry: str | None) -> Records:
+def read(
+    connection: Connection, query: str, name: str, geometry: str | None, most_rows: int | None
+) -> Records:
     """`geometry` names the PostGIS column to use; by default it is the first."""
     # On lines of its own, in case it ends in a comment.
     rows = sql.SQL("(\n{}\n) AS query").format(sql.SQL(query.rstrip("; \t\r\n")))
@@ -50,8 +52,8 @@ def read(connection: Connection, query: str, name: str, geometry: str | None) ->
         parsed.append(pl.col("wkb").str.decode("hex").alias(GEOMETRY))
     aliases = [sql.Identifier(column.alias) for column in columns]
     comma = sql.SQL(", ")
-    select = sql.SQL("SELECT {} FROM {} ({})").format(
-        comma.join(selected), rows, comma.join(aliases)
+    select = sql.SQL("SELECT {} FROM {} ({}) LIMIT {}").format(
+        comma.join(selected), rows, comma.join(aliases), most_rows
     )
 
     raw = _copy(connection, select, types)

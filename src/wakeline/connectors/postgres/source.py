@@ -37,7 +37,7 @@ class PostgresSource(Source):
             raise ValueError("Set either 'table' or 'query'.")
         return self
 
-    def records(self) -> list[Records]:
+    def records(self, most_rows: int | None = None) -> list[Records]:
         """The rows, not yet keyed."""
         require("psycopg", "postgres", "A postgres source")
         from wakeline.connectors.postgres.connection import read_only
@@ -47,11 +47,13 @@ class PostgresSource(Source):
             session = read_only(self.url.get_secret_value())
         with under("table" if self.table else "query"), session as connection:
             query = select_all(connection, self.table) if self.table else self.query or ""
-            return [read(connection, query, self.table or "query", self.geometry)]
+            return [read(connection, query, self.table or "query", self.geometry, most_rows)]
+
+    def reading(self, records: Records) -> Self:
+        """A PostGIS column that `geometry` names has become the rows' own geometry."""
+        is_own = GEOMETRY in records.frame
+        return self.model_copy(update={"geometry": None}) if is_own else self
 
     def load(self, needs: Set[Key]) -> Table:
         [records] = self.records()
-        # A PostGIS column that `geometry` names has become the rows' own geometry.
-        is_own = GEOMETRY in records.frame
-        options = self.model_copy(update={"geometry": None}) if is_own else self
-        return to_table([records], options, needs)
+        return to_table([records], self.reading(records), needs)

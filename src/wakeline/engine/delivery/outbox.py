@@ -52,7 +52,7 @@ class Outbox:
             self._couriers[name] = Courier(sender, alarms, mask)
         self._router: AlarmRouter | None = None
         self._have_new_rows: set[str] = set()
-        self._is_open = False
+        self._is_prepared = self._is_open = False
 
     def route_alarms(self, outputs: Sequence[str], analytic: str) -> None:
         """Before `open`. Restores the alarms that were on when the last run ended."""
@@ -66,13 +66,23 @@ class Outbox:
 
     def open(self, schemas: Mapping[str, Schema]) -> None:
         """Start the outputs, or go on with new schemas. Queued rows keep the one they had."""
+        self.prepare(schemas)
+        if not self._is_open:
+            self._start()
+
+    def prepare(self, schemas: Mapping[str, Schema]) -> None:
+        """Rows may now be enqueued. None is sent before `open`."""
         for name, schema in schemas.items():
             sender = self._couriers[name].sender
             with blaming(name):
                 sender.output.sent_schema(schema)
             sender.current = StoredSchema.of(schema)
-        if not self._is_open:
-            self._start()
+        for name, courier in () if self._is_prepared else self._couriers.items():
+            # An output that has worked before may well work again, and must stop no other.
+            passing = RunError if courier.sender.queue.standing().enqueued else DiskFullError
+            with blaming(name), suppress(passing):
+                courier.sender.prepare()
+        self._is_prepared = True
 
     def enqueue(self, rows: Mapping[str, pl.DataFrame]) -> None:
         """Inside the step's transaction, which may be rolled back and tried again."""
@@ -148,11 +158,6 @@ class Outbox:
             courier.join(max(deadline - time.monotonic(), 0))
 
     def _start(self) -> None:
-        for name, courier in self._couriers.items():
-            # An output that has worked before may well work again, and must stop no other.
-            passing = RunError if courier.sender.queue.standing().enqueued else DiskFullError
-            with blaming(name), suppress(passing):
-                courier.sender.prepare()
         self._is_open = True
         if self._has_every_output:
             self._note_removed()

@@ -11,7 +11,7 @@ import polars as pl
 
 from wakeline.core.alarms import Alarms
 from wakeline.core.errors import DiskFullError, RunError, WakelineError
-from wakeline.core.output import Output, Writer
+from wakeline.core.output import Output, StillQueuedError, Writer
 from wakeline.core.schema import Schema
 from wakeline.core.units import wall_time
 from wakeline.engine.delivery import timing
@@ -32,23 +32,14 @@ def batch_writer(
     """`folder` is the analytic's state folder, whose lock `publish` takes. `identity` joins the
     state's own in the output's event ids."""
     output.sent_schema(schema)
-    return _Spool(name, output, schema, folder, identity, mask)
+    return _Queued(name, output, schema, folder, identity, mask)
 
 
-class _Spool(Writer):
-    may_fail_late = True
+class Spool(Writer):
+    """Keeps rows on disk, in a folder of the state."""
 
-    def __init__(
-        self,
-        name: str,
-        output: Output,
-        schema: Schema,
-        folder: Path,
-        identity: str,
-        mask: Callable[[str], str],
-    ) -> None:
-        self._name, self._output, self._schema = name, output, schema
-        self._folder, self._identity, self._mask = folder, identity, mask
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._sizes: list[int] = []
         with self._explained():
             folder.mkdir(parents=True, exist_ok=True)
@@ -63,40 +54,16 @@ class _Spool(Writer):
         with self._explained():
             self._file.flush()
 
-    def publish(self) -> None:
-        with closing(Checkpoints(self._folder)) as store:
-            queue = Queues(store.database).of(self._name, store.identity + self._identity)
-            refused_before = queue.count_undelivered()
-            queued = self._send(store)
-            refused = max(queue.count_undelivered() - refused_before, 0)
-            error = queue.standing().error
-        if queued or refused or error:
-            raise RunError(
-                f"Not every row was delivered: {queued:,} still queued, {refused:,} refused."
-                + (f" {error}" if error else ""),
-                hint="`wakeline rejected` lists them, and `wakeline resend` sends them.",
-            )
+    def read(self) -> Iterator[pl.DataFrame]:
+        """Once all rows are written."""
+        with self._explained():
+            self._file.seek(0)
+            for size in self._sizes:
+                yield from_blob(self._file.read(size))
 
     def discard(self) -> None:
         with suppress(OSError):
             self._file.close()
-
-    def _send(self, store: Checkpoints) -> int:
-        outputs = {self._name: self._output}
-        outbox = Outbox(outputs, store, self._folder, Alarms(), self._mask, has_every_output=False)
-        try:
-            with closing(outbox):
-                outbox.open({self._name: self._schema})
-                with self._explained(), self._file, store.database.transaction():
-                    self._file.seek(0)
-                    for size in self._sizes:
-                        outbox.enqueue({self._name: from_blob(self._file.read(size))})
-                outbox.deliver(wall_time())
-                return outbox.finish(is_final=True, patience=timing.AT_END_OF_BATCH)
-        except WakelineError as error:
-            # The caller names the output.
-            error.key = error.key[2:] if error.key[:1] == ("outputs",) else error.key
-            raise
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -105,3 +72,46 @@ class _Spool(Writer):
         except OSError as error:
             kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else RunError
             raise kind(f"Cannot keep rows in '{self._folder}': {error.strerror}.") from None
+
+
+class _Queued(Spool):
+    may_fail_late = True
+
+    def __init__(
+        self,
+        name: str,
+        output: Output,
+        schema: Schema,
+        folder: Path,
+        identity: str,
+        mask: Callable[[str], str],
+    ) -> None:
+        super().__init__(folder)
+        self._name, self._output, self._schema = name, output, schema
+        self._identity, self._mask = identity, mask
+
+    def publish(self) -> None:
+        with closing(Checkpoints(self._folder)) as store:
+            queue = Queues(store.database).of(self._name, store.identity + self._identity)
+            refused_before = queue.count_undelivered()
+            queued = self._send(store)
+            refused = max(queue.count_undelivered() - refused_before, 0)
+            error = queue.standing().error
+        if queued or refused or error:
+            raise StillQueuedError(queued, refused, error)
+
+    def _send(self, store: Checkpoints) -> int:
+        outputs = {self._name: self._output}
+        outbox = Outbox(outputs, store, self._folder, Alarms(), self._mask, has_every_output=False)
+        try:
+            with closing(outbox):
+                outbox.open({self._name: self._schema})
+                with self._file, store.database.transaction():
+                    for rows in self.read():
+                        outbox.enqueue({self._name: rows})
+                outbox.deliver(wall_time())
+                return outbox.finish(is_final=True, patience=timing.AT_END_OF_BATCH)
+        except WakelineError as error:
+            # The caller names the output.
+            error.key = error.key[2:] if error.key[:1] == ("outputs",) else error.key
+            raise

@@ -1,0 +1,93 @@
+"""A batch run that goes on from the state which the last one left.
+
+Rows come in time order and at their own time, as in any batch run, so the clock goes back for a
+late upload. That track's rows meet only its own timers on the way. At the end the clock returns to
+the latest time that any run has seen.
+"""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+
+from wakeline.core.connector import Pieces, Table
+from wakeline.core.operators import HoldOperator
+from wakeline.core.output import Writer
+from wakeline.core.units import wall_time
+from wakeline.engine.batch import BatchRun, Progress, in_turn
+from wakeline.engine.flow import Arrivals, Flow
+from wakeline.engine.graph import Graph
+from wakeline.engine.inflow import saved_clock
+from wakeline.engine.journal import Journal
+from wakeline.engine.outcome import Counts, Outcome
+from wakeline.engine.stages import stages_of
+from wakeline.engine.timeline import BEGINNING, runs_by_time
+from wakeline.store.checkpoints import Checkpoints
+
+
+def run_carried(
+    graph: Graph,
+    inputs: Mapping[str, Table | Pieces],
+    writers: Mapping[str, Writer],
+    counts: Counts,
+    run_time: int,
+    progress: Progress,
+    store: Checkpoints,
+) -> None:
+    """Inside a transaction of the store. Steps after a batch tool start anew in each run."""
+    first, *later = stages_of(graph)
+    flow = _CarriedFlow(first.graph, store, run_time)
+    by_time = runs_by_time(each.schema for each in inputs.values())
+    total = sum(e.rows.height if isinstance(e, Table) else e.rows for e in inputs.values())
+    run = BatchRun(writers, counts, run_time, lambda g: flow if g is first.graph else Flow(g))
+    with closing(run):
+        streams = {name: run.read(name, each, by_time=by_time) for name, each in inputs.items()}
+        batches = flow.framed(in_turn(first.graph, streams))
+        run.flow(first, batches, lambda done: progress(min(done, total), total))
+        run.follow(later)
+
+
+class _CarriedFlow(Flow):
+    def __init__(self, graph: Graph, store: Checkpoints, run_time: int) -> None:
+        clock = saved_clock(store)
+        self._store, self._run_time = store, run_time
+        self._before: int = clock.get("now", BEGINNING)
+        # Not zero only in the state of an analytic that was live until an edit.
+        self._downtime: dict[str, int] = clock.get("downtime", {})
+        super().__init__(_without_holds(graph), store.database, self._before, clock.get("rows", 0))
+        self._journal = Journal(self, store, self._before, self._downtime)
+
+    def framed(self, batches: Generator[Arrivals, None, None]) -> Iterator[Arrivals]:
+        """The first step tests tracks against edited fences, and the last fires what is due."""
+        latest = self._before
+        # One device with a wrong date must not make all others look silent from then on.
+        present = max(wall_time(), self._run_time)
+        yield Arrivals(latest, {})
+        with closing(batches):
+            for arrivals in batches:
+                now = min(arrivals.now, present)
+                latest = max(latest, now)
+                yield replace(arrivals, now=now)
+        yield Arrivals(latest, {})
+
+    def step(
+        self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int] | None = None
+    ) -> None:
+        for keys in self.key_sets.values():
+            # The keys of a late upload are remembered for as long as any others.
+            keys.earliest = self._run_time if arrivals.now == BEGINNING else self._before
+        super().step(arrivals, outcome, self._downtime)
+        clock = {"now": arrivals.now, "rows": self.rows_taken, "downtime": self._downtime}
+        self._store.set_note("clock", clock)
+        self._journal.save()
+        self._journal.committed()
+
+
+def _without_holds(graph: Graph) -> Graph:
+    """In a batch analytic nothing waits."""
+    steps = {
+        name: replace(
+            step, operators=[o for o in step.operators if not isinstance(o, HoldOperator)]
+        )
+        for name, step in graph.steps.items()
+    }
+    return replace(graph, steps=steps)
