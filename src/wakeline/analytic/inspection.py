@@ -60,7 +60,20 @@ def inspect(target: str, settings: Mapping[str, Any]) -> Inspection:
         is_sample = False
     else:
         options = source = validated(FileSource, {**settings, "path": target}, Path())
-        parts, is_sample = (source.records(), False) if source.path.scheme else _sample(source)
+        parts, is_sample = (
+            (source.records(), False) if source.path.scheme else first_records(source)
+        )
+    return examine(parts, options, target, settings, is_sample=is_sample)
+
+
+def examine(
+    parts: Sequence[Records],
+    options: InputOptions,
+    target: str,
+    settings: Mapping[str, Any],
+    *,
+    is_sample: bool,
+) -> Inspection:
     batch = Batch(parts, options)
     needs, questions = _likely_keys(batch, options)
     errors: dict[Key, ConfigError] = {}
@@ -83,7 +96,7 @@ def inspect(target: str, settings: Mapping[str, Any]) -> Inspection:
         questions["time"] = ConfigError(message, "time", hint="Set `time` to take it.")
 
 
-def _sample(source: FileSource) -> tuple[list[Records], bool]:
+def first_records(source: FileSource) -> tuple[list[Records], bool]:
     """The first records of local files, and whether any were left unread."""
     with under("path"):
         files = local_files(source.path)

@@ -23,7 +23,7 @@ _OF_THE_BYTES = ("format", "delimiter", "header", "encoding", "root", "flatten")
 
 
 def starter_analytic(found: Inspection) -> str:
-    said = {**format_settings(found), **_key_settings(found), **found.settings}
+    said = {**format_settings(found), **key_settings(found), **found.settings}
     settings = {key: _short(value) for key, value in said.items()}
     if found.target == STANDARD_INPUT:
         name, source = "pasted", _inline(found, settings)
@@ -54,7 +54,7 @@ def format_settings(found: Inspection) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
 
 
-def _key_settings(found: Inspection) -> dict[str, Any]:
+def key_settings(found: Inspection) -> dict[str, Any]:
     names = ("id", "track", "time", "x", "y", "z", "geometry")
     return {key: value for key in names if (value := getattr(found.layout.keys, key))}
 

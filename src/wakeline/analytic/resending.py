@@ -15,6 +15,7 @@ from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.output import Output
 from wakeline.engine.delivery import Outbox
 from wakeline.store.checkpoints import Checkpoints
+from wakeline.store.database import Database
 from wakeline.store.mailbox import Mailbox
 from wakeline.store.queues import REASON, ROW_ID
 
@@ -22,10 +23,7 @@ from wakeline.store.queues import REASON, ROW_ID
 def resend_undelivered(file: Path, folder: Path, choice: Choice) -> str:
     """Returns what became of the rows. Unless the analytic runs, queued rows are sent too."""
     with shared_database(folder) as database:
-        queues = chosen_queues(database, Choice())
-        _check_items(choice, [each.output for each in queues], "output with a queue")
-        queues = chosen_queues(database, choice)
-        again = sum(queue.requeue(choice.test(ROW_ID, REASON)) for queue in queues)
+        again, queues = requeue(database, choice), chosen_queues(database, choice)
         waiting = {each.output: n for each in queues if (n := each.standing().queued)}
         if not waiting and not again:
             return "There is nothing to send."
@@ -53,6 +51,22 @@ def resend_rejected(file: Path, folder: Path, choice: Choice) -> str:
             "This analytic reads its rows from files or tables, so none can be handed back.",
             hint="Correct them there, and run it again.",
         )
+    count = hand_back(folder, feeds, choice)
+    if not count:
+        return "There is nothing to hand back."
+    return f"Handed back: {count:,}. The analytic reads them now, or when it next runs."
+
+
+def requeue(database: Database, choice: Choice) -> int:
+    """Put undelivered rows back in their queues. Returns how many."""
+    known = [each.output for each in chosen_queues(database, Choice())]
+    _check_items(choice, known, "output with a queue")
+    queues = chosen_queues(database, choice)
+    return sum(queue.requeue(choice.test(ROW_ID, REASON)) for queue in queues)
+
+
+def hand_back(folder: Path, feeds: list[str], choice: Choice) -> int:
+    """Post these feeds' dropped records for the analytic to read again. Returns how many."""
     _check_items(choice, feeds, "feed")
     can_go_back = (pl.col("status") == "rejected") & pl.col("item").is_in(feeds) & choice.test()
     with shared_database(folder) as database:
@@ -61,10 +75,7 @@ def resend_rejected(file: Path, folder: Path, choice: Choice) -> str:
             part.filter(can_go_back).select("id", "item", "record").drop_nulls()
             for part in rejected(folder, database, choice)
         ]
-        count = sum(Mailbox(database).post(part.iter_rows()) for part in parts)
-    if not count:
-        return "There is nothing to hand back."
-    return f"Handed back: {count:,}. The analytic reads them now, or when it next runs."
+        return sum(Mailbox(database).post(part.iter_rows()) for part in parts)
 
 
 def _deliver(definition: Definition, names: list[str], store: Checkpoints, folder: Path) -> None:

@@ -51,6 +51,13 @@ class Choice:
         fits = words.str.contains(self.reason.lower(), literal=True)
         return fits & pl.col(row_id).is_in(list(self.ids)) if self.ids else fits
 
+    def among(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Of rows with the columns of LISTING."""
+        chosen = rows.filter(self.test())
+        return (
+            chosen.filter(pl.col("status").is_in(list(self.statuses))) if self.statuses else chosen
+        )
+
 
 def find_state(file: Path, root: Path | None) -> Path:
     """Found without reading the analytic, so that listing needs none of its secrets."""
@@ -77,27 +84,29 @@ def listing(folder: Path, choice: Choice) -> Iterator[pl.DataFrame]:
     """Parts with the columns of LISTING."""
     with shared_database(folder) as database:
         for part in _parts(folder, database, choice):
-            chosen = conform(part, LISTING.columns).filter(choice.test())
-            if choice.statuses:
-                chosen = chosen.filter(pl.col("status").is_in(list(choice.statuses)))
+            chosen = choice.among(conform(part, LISTING.columns))
             if chosen.height:
                 yield chosen
 
 
 def rejected(folder: Path, database: Database, choice: Choice) -> Iterator[pl.DataFrame]:
     """The chosen items' rejected rows and values, oldest first."""
-    handed_back = pl.Series(Mailbox(database).handed_back(), dtype=pl.String).implode()
-    status = (
+    status = status_of_rejects(Mailbox(database))
+    for name in (OLDER_FILE, FILE):
+        for rows in _read(folder / name):
+            part = rows.with_columns(status=status, item="from")
+            yield part.filter(pl.col("item").is_in(list(choice.items))) if choice.items else part
+
+
+def status_of_rejects(mailbox: Mailbox) -> pl.Expr:
+    handed_back = pl.Series(mailbox.handed_back(), dtype=pl.String).implode()
+    return (
         pl.when(~pl.col("dropped"))
         .then(pl.lit("nulled"))
         .when(pl.col("id").is_in(handed_back))
         .then(pl.lit("resent"))
         .otherwise(pl.lit("rejected"))
     )
-    for name in (OLDER_FILE, FILE):
-        for rows in _read(folder / name):
-            part = rows.with_columns(status=status, item="from")
-            yield part.filter(pl.col("item").is_in(list(choice.items))) if choice.items else part
 
 
 def _parts(folder: Path, database: Database, choice: Choice) -> Iterator[pl.DataFrame]:

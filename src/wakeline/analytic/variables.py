@@ -17,6 +17,10 @@ class UnsetVariableError(ConfigError):
     pass
 
 
+def names_in(text: str) -> list[str]:
+    return [name for is_escaped, name in _VARIABLE.findall(text) if not is_escaped]
+
+
 class Variables:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment

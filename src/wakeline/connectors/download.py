@@ -1,6 +1,9 @@
 """The limit on what one download may bring."""
 
+import time
 from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import BinaryIO
 
 from wakeline.core.errors import RunError
@@ -12,6 +15,23 @@ class TooLargeError(RunError):
     pass
 
 
+@dataclass
+class Allowance:
+    """What all the downloads for one sample may still take."""
+
+    bytes: int
+    # By `time.monotonic()`.
+    deadline: float
+
+    def spend(self, size: int, name: str) -> None:
+        self.bytes -= size
+        if self.bytes < 0 or time.monotonic() > self.deadline:
+            raise TooLargeError(f"'{name}' is too large to sample.", hint="Paste some of it.")
+
+
+ALLOWANCE: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
 def copy_within_limit(
     chunks: Iterable[bytes], into: BinaryIO, stated_size: int, name: str, limit: int | None = None
 ) -> None:
@@ -21,6 +41,8 @@ def copy_within_limit(
     for chunk in chunks:
         size += len(chunk)
         _check(size, limit, name)
+        if allowance := ALLOWANCE.get():
+            allowance.spend(len(chunk), name)
         into.write(chunk)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
 
 T = TypeVar("T")
 
@@ -13,6 +13,8 @@ def _as_list(value: object) -> object:
 
 # A list that may be written as its only item.
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+# A form offers the fields of the rows for it.
+FieldName = Annotated[str, WithJsonSchema({"type": "string", "format": "field"})]
 
 
 class Options(BaseModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from wakeline.core.component import Component, OneOrMore, Options
+from wakeline.core.component import Component, FieldName, OneOrMore, Options
 from wakeline.core.errors import suggest
 from wakeline.core.location import LocationOption
 from wakeline.core.units import Duration
@@ -81,30 +81,30 @@ class InputOptions(Component):
     fields: dict[str, Annotated[FieldOptions, BeforeValidator(_type_alone)]] = Field(default={})
     """Per field a type (`text`, `int`, `float`, `bool`, `time`), `drop`, or
     `{type, rename, missing}`."""
-    x: str | None = None
+    x: FieldName | None = None
     """The field with the longitude or easting."""
-    y: str | None = None
+    y: FieldName | None = None
     """The field with the latitude or northing."""
-    z: str | None = None
+    z: FieldName | None = None
     """The field with the height in metres."""
-    geometry: str | None = None
+    geometry: FieldName | None = None
     """A field of WKT, WKB, GeoJSON or Esri JSON; `none` for a plain table."""
     radius: str | None = None
     """Makes circles of points and corridors of lines: `500 m`, or a field and its unit."""
     crs: str | None = None
     """The coordinate system, where the data does not say. WGS 84 by default."""
-    time: OneOrMore[str] = ()
+    time: OneOrMore[FieldName] = ()
     """The field with the time, or several: date and time; year, month, day, hour. With `none`,
     a feed uses the time of receipt."""
-    end_time: OneOrMore[str] = ()
+    end_time: OneOrMore[FieldName] = ()
     """The field or fields with the time at which a row stops counting."""
     time_format: str | None = None
     """`epoch_s`, `epoch_ms`, or a pattern such as `%d/%m/%Y` or `dd/MM/yyyy`."""
     time_zone: TimeZone = "UTC"
     """The zone of times that have no offset."""
-    track: OneOrMore[Annotated[str, BeforeValidator(_file_name_unquoted)]] = ()
+    track: OneOrMore[Annotated[FieldName, BeforeValidator(_file_name_unquoted)]] = ()
     """The field or fields that tell tracks apart, or `{file_name}`."""
-    id: str | None = None
+    id: FieldName | None = None
     """The field that identifies a fence. By default `id` if that is unique, else the row number."""
     max_future: Duration | None = None
     """Rejects a track's rows dated more than this after their receipt. 10 min for rows that

@@ -1,13 +1,97 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
+import polars as pl
+from pydantic import Field
+
+from wakeline.core.columns import POSITION, TIME, X, Y
+from wakeline.core.component import FieldName, OneOrMore
+from wakeline.core.errors import ConfigError, under
+from wakeline.core.kernel import floats, ints
 from wakeline.core.operators import Operator
-from wakeline.core.tool import BatchTool, Context
+from wakeline.core.schema import Schema
+from wakeline.core.tool import Context, Reference
+from wakeline.geo.cells import Grid
+from wakeline.geo.shapes import Shapes
+from wakeline.tools.batch.gridding import CELL, GEOMETRY, GriddingTool, in_cells
+from wakeline.tools.batch.new_rows import picked
+from wakeline.tools.batch.tally import PLACE, Tally
+from wakeline.tools.parts.reference_rows import ReferenceRows, overlap
+from wakeline.tools.parts.statistics import Statistics
 
 
-class AggregatePoints(BatchTool):
-    """A batch tool."""
+class AggregatePoints(GriddingTool):
+    """Counts the points in polygons, H3 cells or squares. One row a bin. Batch only.
+
+    A bin has the polygon's fields or the name of its `cell`, with `every` its `start_time` and
+    `end_time`, then `count` and the statistics. A point counts in every polygon that holds it.
+    Empty bins are left out. A line or polygon counts where its centre is. Only partial sums are
+    kept, so the rows need not be in one place.
+
+    ```yaml
+    traffic: {tool: aggregate_points, h3: 8, every: 1 h, summarize: {speed: mean}}
+    ```
+    """
 
     kind = "aggregate_points"
+    group = "Summaries"
+
+    with_: str | None = Field(default=None, alias="with")
+    """The source or step that has the polygons. One with an `end_time` holds only the points of
+    its time."""
+    group_by: OneOrMore[FieldName] = ()
+    """Counts the points that differ in these fields apart."""
+    summarize: Statistics = Field(default={})
+    """Statistics of each bin's points, named like `mean_speed`."""
+
+    @property
+    def references(self) -> Sequence[Reference]:
+        if self.with_ is None:
+            return ()
+        return [Reference(self.with_, frozenset({"position"}), one_by_one=False)]
+
+    @property
+    def reads(self) -> Set[str]:
+        return {*self.group_by, *self.summarize}
 
     def build(self, context: Context) -> Sequence[Operator]:
-        raise NotImplementedError
+        tally = Tally(self, context.schema, self.summarize, self.group_by)
+        if self.with_ is None:
+            return [_in_cells(tally, self.grid(", or name polygons under `with`"))]
+        if self.has_grid:
+            raise ConfigError("Give only one of `with`, `h3` and `square`.", "with")
+        return [_in_polygons(tally, context.schema, ReferenceRows(context.referenced[self.with_]))]
+
+
+def _in_cells(tally: Tally, grid: Grid) -> Operator:
+    bins = tally.new_rows(GEOMETRY, CELL, tally.kinds)
+
+    def finish(groups: pl.DataFrame) -> pl.DataFrame:
+        cells = ints(groups[PLACE])
+        values = {"cell": grid.names(cells), **tally.results(groups)}
+        return tally.make(bins, groups, grid.geometry(cells), values)
+
+    return tally.operator(bins, lambda rows: tally.keep(in_cells(rows, grid)), finish)
+
+
+def _in_polygons(tally: Tally, own: Schema, polygons: ReferenceRows) -> Operator:
+    with under("with"):
+        polygons.check_inside()
+        polygons.check_time(own)
+    position = {name: kind for name, kind in polygons.schema.columns.items() if name in POSITION}
+    carried = polygons.fields | position
+    bins = tally.new_rows(carried, {}, tally.kinds)
+    starts, ends = polygons.spans()
+
+    def keep(rows: pl.DataFrame) -> pl.DataFrame:
+        row, polygon = polygons.index.relate(Shapes(floats(rows[X]), floats(rows[Y])), "intersects")
+        if polygons.is_timed:
+            times = ints(rows[TIME])[row]
+            is_in_time = overlap(times, times, starts[polygon], ends[polygon])
+            row, polygon = row[is_in_time], polygon[is_in_time]
+        return tally.keep(rows.gather(row).with_columns(pl.Series(PLACE, polygon)))
+
+    def finish(groups: pl.DataFrame) -> pl.DataFrame:
+        found = picked(polygons.rows, carried).gather(groups[PLACE])
+        return tally.make(bins, groups, found, tally.results(groups))
+
+    return tally.operator(bins, keep, finish)

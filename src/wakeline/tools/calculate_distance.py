@@ -33,6 +33,7 @@ class CalculateDistance(ComputingTool, ReferringTool):
     """
 
     kind = "calculate_distance"
+    group = "Places"
     passes_rows = True
 
     with_: str = Field(alias="with")

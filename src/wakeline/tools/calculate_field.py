@@ -26,6 +26,7 @@ class CalculateField(ReferringTool):
     """
 
     kind = "calculate_field"
+    group = "Fields"
     passes_rows = True
 
     fields: dict[str, ExpressionOption] = Field(min_length=1)

@@ -27,6 +27,7 @@ class ControlEventVolume(StatefulTool):
     """
 
     kind = "control_event_volume"
+    group = "Flow"
 
     per: PositiveDuration
     """The length of a period."""

@@ -22,6 +22,7 @@ class CreateBuffers(Tool):
     """
 
     kind = "create_buffers"
+    group = "Places"
     passes_rows = True
 
     distance: str

@@ -3,7 +3,7 @@ from collections.abc import Sequence, Set
 import polars as pl
 
 from wakeline.core.columns import TIME, TRACK
-from wakeline.core.component import OneOrMore
+from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.operators import OnceOperator, Operator
 from wakeline.core.schema import Key, as_text, type_name
@@ -23,9 +23,10 @@ class Deduplicate(Tool):
     """
 
     kind = "deduplicate"
+    group = "Flow"
     passes_rows = True
 
-    key: OneOrMore[str] = ()
+    key: OneOrMore[FieldName] = ()
     """The fields that make two rows the same. By default the track and the time."""
     remember: PositiveDuration = quantity("24 h")
     """How long after it was last received a key is forgotten."""

@@ -22,6 +22,7 @@ class Delay(Tool):
     """
 
     kind = "delay"
+    group = "Flow"
     passes_rows = True
 
     by: Duration

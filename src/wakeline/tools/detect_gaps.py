@@ -31,6 +31,7 @@ class DetectGaps(ComputingTool, StatefulTool):
     """
 
     kind = "detect_gaps"
+    group = "Tracks"
 
     after: PositiveDuration
     """How long a track may be silent."""

@@ -26,7 +26,7 @@ _FIELDS = {
 _STATUS_NAMES = (None, "Started", "Ongoing", "Ended")
 _NONE, _STARTED, _ONGOING, _ENDED = range(4)
 
-_CALM, _UNCONFIRMED, _OPEN = range(3)
+_CALM, _UNCONFIRMED, OPEN = range(3)
 _INCIDENT = np.dtype([("start", np.int64), ("id", np.uint64), ("phase", np.int8)], align=True)
 
 _NULL, _FALSE, _TRUE = -1, 0, 1
@@ -47,6 +47,7 @@ class DetectIncidents(ComputingTool, ReferringTool):
     """
 
     kind = "detect_incidents"
+    group = "Tracks"
 
     open: ExpressionOption
     """Starts an incident."""
@@ -166,10 +167,10 @@ def _follow(
         if kinds[at] == FIRST:
             incident["phase"] = _CALM
 
-        if incident["phase"] == _OPEN:
+        if incident["phase"] == OPEN:
             ends = kinds[at] == EXPIRY or closes[at] == _TRUE
             status[at] = _ENDED if ends else _ONGOING
-            incident["phase"] = _CALM if ends else _OPEN
+            incident["phase"] = _CALM if ends else OPEN
         elif kinds[at] != EXPIRY:
             still_holds = holds[at] == _TRUE
             if holds[at] == _FALSE:
@@ -179,6 +180,6 @@ def _follow(
                 incident["start"], incident["id"] = times[at], digests[at]
             waited = times[at] - incident["start"] >= confirm_after
             if incident["phase"] == _UNCONFIRMED and still_holds and waited:
-                status[at], incident["phase"] = _STARTED, _OPEN
+                status[at], incident["phase"] = _STARTED, OPEN
         starts[at], ids[at] = incident["start"], incident["id"]
     return status, starts, ids

@@ -41,6 +41,7 @@ class DropJumps(StatefulTool):
     """
 
     kind = "drop_jumps"
+    group = "Tracks"
     passes_rows = True
 
     max_speed: Speed

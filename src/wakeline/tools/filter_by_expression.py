@@ -17,6 +17,7 @@ class FilterByExpression(ReferringTool):
     """
 
     kind = "filter_by_expression"
+    group = "Fields"
 
     where: ExpressionOption
     """The condition."""

@@ -24,6 +24,7 @@ class FilterByGeometry(ReferringTool):
     """
 
     kind = "filter_by_geometry"
+    group = "Places"
 
     with_: str = Field(alias="with")
     """The source, feed or step that has the shapes."""

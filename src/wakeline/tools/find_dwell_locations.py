@@ -1,13 +1,125 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from wakeline.core.operators import Operator
+import polars as pl
+from pydantic import Field
+
+from wakeline.core.columns import INSTANT, NOW, ORDER, STAMPS, TIME, TRACK, X, Y
+from wakeline.core.component import FieldName, OneOrMore
+from wakeline.core.digest import as_ids, digest_texts
+from wakeline.core.kernel import Ints, floats, frozen, ints
+from wakeline.core.operators import GatherOperator, Operator
+from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import BatchTool, Context
+from wakeline.core.units import Distance, PositiveDuration, quantity
+from wakeline.geo.encode import spread
+from wakeline.geo.space import chord, in_space
+from wakeline.tools.batch.new_rows import picked
+from wakeline.tools.batch.outlines import Emit, check_unused, outline_columns, outline_geometry
+from wakeline.tools.batch.stops import find_stops
+from wakeline.tools.batch.stretches import Stretches, StretchRows, after_gap, placed_by_track
+from wakeline.tools.parts.results import ComputingTool, Results, instants, seconds
+from wakeline.tools.parts.statistics import Statistics
+
+_ID = {"stop_id": pl.String()}
+_ON_POINTS = {**_ID, "stop_start": INSTANT, "stop_duration_s": pl.Float64()}
 
 
-class FindDwellLocations(BatchTool):
-    """A batch tool."""
+class FindDwellLocations(ComputingTool, BatchTool):
+    """Finds where tracks stop. One row a stop. Batch only.
+
+    A stop is a run of positions that lasts at least `duration`, in which each lies within
+    `distance` of the centre of those before it. It has the track's fields, `start_time`,
+    `end_time`, `duration_s`, `stop_id` and `count`, its number of positions. The rows of one track
+    must fit in memory, but not those of all.
+
+    ```yaml
+    stops: {tool: find_dwell_locations, distance: 100 m, duration: 15 min}
+    ```
+    """
 
     kind = "find_dwell_locations"
+    group = "Patterns"
+
+    distance: Distance = quantity("50 m")
+    """How far from a stop's centre a position may be."""
+    duration: PositiveDuration = quantity("5 min")
+    """The least time from a stop's first position to its last."""
+    time_gap: PositiveDuration | None = None
+    """Ends a stop where a track is silent for longer. By default silence is part of the stop,
+    since many devices sleep while they are parked."""
+    emit: Emit = "centres"
+    """A stop as its centre or its convex hull. `points` passes every row instead, with `stop_id`,
+    `stop_start` and `stop_duration_s`, which are null on the move."""
+    keep: OneOrMore[FieldName] = ()
+    """Further fields to pass on, as they are in a stop's first row."""
+    summarize: Statistics = Field(default={})
+    """Statistics of each stop's rows, named like `max_speed`."""
+
+    @property
+    def needs(self) -> Set[Key]:
+        return {"track", "time", "position"}
+
+    @property
+    def reads(self) -> Set[str] | None:
+        return None if self.emit == "points" else {*self.keep, *self.summarize}
 
     def build(self, context: Context) -> Sequence[Operator]:
-        raise NotImplementedError
+        if self.emit == "points":
+            check_unused(keep=self.keep, summarize=self.summarize)
+            return [self._marking(context.schema.without(STAMPS))]
+        geometry = outline_columns(self.emit)
+        stop_rows = StretchRows(
+            context.schema, self.keep, self.summarize, _ID, geometry, self.prefix
+        )
+
+        def finish(kept: pl.DataFrame) -> pl.DataFrame:
+            _, _, rows, stops = self._stops(kept)
+            if not len(stops.start):
+                return stop_rows.schema.empty()
+            members, number = stops.members()
+            x, y = floats(rows[X])[members], floats(rows[Y])[members]
+            outlines = outline_geometry(self.emit, x, y, number)
+            return stop_rows.make(
+                rows, stops, {"stop_id": _ids(rows, stops)}, outlines, stops.end - 1
+            )
+
+        def keep(rows: pl.DataFrame) -> pl.DataFrame:
+            return picked(rows, stop_rows.columns)
+
+        return [GatherOperator(stop_rows.schema, keep, [TRACK], finish, [TIME, TRACK])]
+
+    def _marking(self, own: Schema) -> Operator:
+        results = Results(own, _ON_POINTS, self.prefix)
+
+        def finish(kept: pl.DataFrame) -> pl.DataFrame:
+            every_row, placed, rows, stops = self._stops(kept)
+            members, number = stops.members()
+            stop = spread(pl.Series(number), placed[members], every_row.height)
+            start, end = (ints(rows[TIME])[at] for at in (stops.start, stops.end - 1))
+            values = (_ids(rows, stops), instants(start), seconds(end - start))
+            marks = {name: each.gather(stop) for name, each in zip(_ON_POINTS, values, strict=True)}
+            return results.add(every_row, marks)
+
+        def keep(rows: pl.DataFrame) -> pl.DataFrame:
+            return picked(rows, [*own.columns, NOW, ORDER])
+
+        return GatherOperator(results.schema, keep, [TRACK], finish, [NOW, ORDER])
+
+    def _stops(self, kept: pl.DataFrame) -> tuple[pl.DataFrame, Ints, pl.DataFrame, Stretches]:
+        """All rows in order, which of them have a position, those rows, and their stops."""
+        every_row, placed, begins = placed_by_track(kept)
+        rows = every_row.gather(placed) if len(placed) < kept.height else every_row
+        times = ints(rows[TIME])
+        stops = find_stops(
+            in_space(floats(rows[X]), floats(rows[Y])),
+            times,
+            frozen(begins | after_gap(times, self.time_gap)),
+            chord(self.distance),
+            self.duration,
+        )
+        return every_row, placed, rows, Stretches(*stops)
+
+
+def _ids(rows: pl.DataFrame, stops: Stretches) -> pl.Series:
+    firsts = rows.select(TRACK, TIME).gather(stops.start)
+    return as_ids(digest_texts(firsts[TRACK] + "|" + firsts[TIME].cast(pl.String)))

@@ -1,13 +1,136 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from wakeline.core.operators import Operator
-from wakeline.core.tool import BatchTool, Context
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from wakeline.core.component import FieldName
+from wakeline.core.errors import under
+from wakeline.core.kernel import Floats, Ints, floats, ints
+from wakeline.core.operators import GatherOperator, Operator
+from wakeline.core.tool import Context, Reference
+from wakeline.core.units import Distance
+from wakeline.geo.cells import Grid
+from wakeline.geo.shapes import Shapes
+from wakeline.tools.batch.getis_ord import (
+    ADJACENT,
+    Correction,
+    area_within,
+    enclosed_area,
+    p_values,
+    z_scores,
+)
+from wakeline.tools.batch.gridding import (
+    CELL,
+    GEOMETRY,
+    GriddingTool,
+    check_reach,
+    check_weight,
+    in_cells,
+)
+from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP, Tally
+from wakeline.tools.parts.reference_rows import ReferenceRows
+
+_FIELDS = {
+    "z_score": pl.Float64(),
+    "p_value": pl.Float64(),
+    "p_corrected": pl.Float64(),
+    "gi_bin": pl.Int64(),
+}
+# For 90%, 95% and 99% confidence.
+_LEVELS = (0.1, 0.05, 0.01)
+# Squares differ a little in width, and one that is just `distance` away must count everywhere.
+_SLACK = 1.01
 
 
-class FindHotSpots(BatchTool):
-    """A batch tool."""
+class FindHotSpots(GriddingTool):
+    """Finds where points crowd more than by chance, with Getis-Ord Gi*. One row a cell. Batch only.
+
+    A cell has its name as `cell`, with `every` its `start_time` and `end_time`, `count`,
+    `z_score`, `p_value`, `p_corrected` and `gi_bin`. That is 3, 2 or 1 for a hot spot with 99%,
+    95% or 90% confidence, the same below zero for a cold spot, and otherwise 0. The counts of one
+    step of time must be in one place, but not the rows.
+
+    ```yaml
+    hot: {tool: find_hot_spots, square: 250 m, with: city}
+    ```
+    """
 
     kind = "find_hot_spots"
+    group = "Patterns"
+
+    with_: str | None = Field(default=None, alias="with")
+    """Polygons in which points could have been. The study area is the cells whose centres they
+    hold. By default it is the cells that have points, and gaps of up to 10 cells between them."""
+    distance: Distance | None = None
+    """Cells whose centres are this close are neighbours. By default those that touch are."""
+    weight: FieldName | None = None
+    """A field whose sum in each cell is tested in place of the count. It is added, as in
+    `sum_injured`."""
+    correction: Correction = "fdr"
+    """How to allow for testing many cells at once. `fdr` is Benjamini and Hochberg's method."""
+
+    @property
+    def references(self) -> Sequence[Reference]:
+        if self.with_ is None:
+            return ()
+        return [Reference(self.with_, frozenset({"position"}), one_by_one=False)]
+
+    @property
+    def reads(self) -> Set[str]:
+        return {self.weight} if self.weight else set()
 
     def build(self, context: Context) -> Sequence[Operator]:
-        raise NotImplementedError
+        grid = self.grid()
+        if self.distance is not None:
+            check_reach(grid, self.distance, "distance")
+        check_weight(context.schema, self.weight)
+        tally = Tally(self, context.schema, {self.weight: ("sum",)} if self.weight else {})
+        new_rows = tally.new_rows(GEOMETRY, CELL, tally.kinds | _FIELDS)
+        area = self._given_area(context, grid)
+
+        def test(groups: pl.DataFrame) -> pl.DataFrame:
+            occupied = np.sort(ints(groups[PLACE]))
+            cells = enclosed_area(grid, occupied, self.check_cell_count) if area is None else area
+            if not len(cells):
+                return new_rows.schema.empty()
+            shared = groups.select(
+                pl.col(name).min() for name in (STEP, EARLIEST) if name in groups
+            )
+            groups = pl.DataFrame({PLACE: cells}).join(groups, PLACE, "left", maintain_order="left")
+            groups = groups.with_columns(
+                **{each.name: pl.lit(each[0], pl.Int64) for each in shared}
+            )
+            values = {name: each.fill_null(0) for name, each in tally.results(groups).items()}
+            tested = floats(values[f"sum_{self.weight}" if self.weight else "count"])
+            values |= {"cell": grid.names(cells), **self._verdicts(grid, cells, tested)}
+            return tally.make(new_rows, groups, grid.geometry(cells), values)
+
+        def finish(partials: pl.DataFrame) -> pl.DataFrame:
+            groups = tally.merge(partials)
+            return pl.concat(map(test, groups.partition_by(STEP) if self.every else [groups]))
+
+        def keep(rows: pl.DataFrame) -> pl.DataFrame:
+            return tally.keep(in_cells(rows, grid))
+
+        by = [STEP] if self.every else []
+        return [GatherOperator(new_rows.schema, keep, by, finish, tally.by, tally.merge)]
+
+    def _given_area(self, context: Context, grid: Grid) -> Ints | None:
+        if self.with_ is None:
+            return None
+        polygons = ReferenceRows(context.referenced[self.with_])
+        with under("with"):
+            polygons.check_inside()
+        return area_within(grid, Shapes.of(polygons.rows), self.check_cell_count)
+
+    def _verdicts(self, grid: Grid, cells: Ints, values: Floats) -> dict[str, pl.Series]:
+        metres = ADJACENT * grid.spacing if self.distance is None else _SLACK * self.distance
+        z = z_scores(grid, cells, values, metres)
+        plain, corrected = p_values(z, self.correction)
+        level = np.sum([corrected <= each for each in _LEVELS], axis=0)
+        columns = (z, plain, corrected, np.where(z < 0, -level, level))
+        return {
+            name: pl.Series(column, nan_to_null=True)
+            for name, column in zip(_FIELDS, columns, strict=True)
+        }

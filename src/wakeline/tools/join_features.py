@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import Literal
 
@@ -6,29 +6,20 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from wakeline.core.component import OneOrMore
-from wakeline.core.errors import ConfigError, under
+from wakeline.core.columns import ID
+from wakeline.core.component import FieldName
+from wakeline.core.errors import ConfigError
 from wakeline.core.operators import Operator
-from wakeline.core.schema import Key, Schema, type_name
+from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import Context, Reference, ReferringTool
 from wakeline.core.units import Distance, Duration
 from wakeline.tools.parts.changing_rows import reference_rows
 from wakeline.tools.parts.matcher import Matcher, Matches, Question, Relation, needs_of
 from wakeline.tools.parts.reference_rows import ReferenceRows
 from wakeline.tools.parts.results import ComputingTool, Results
+from wakeline.tools.parts.statistics import COUNT, Statistics, Summary, merged
 
-Statistic = Literal["sum", "mean", "min", "max", "range", "stddev", "variance"]
 Finish = Callable[[pl.DataFrame, Matches], pl.DataFrame]
-
-_STATISTICS: Mapping[Statistic, Callable[[pl.Expr], pl.Expr]] = {
-    "sum": lambda value: pl.when(value.count() > 0).then(value.sum()),
-    "mean": lambda value: value.mean(),
-    "min": lambda value: value.min(),
-    "max": lambda value: value.max(),
-    "range": lambda value: value.max() - value.min(),
-    "stddev": lambda value: value.std(),
-    "variance": lambda value: value.var(),
-}
 
 
 class JoinFeatures(ComputingTool, ReferringTool):
@@ -45,6 +36,7 @@ class JoinFeatures(ComputingTool, ReferringTool):
     """
 
     kind = "join_features"
+    group = "Places"
 
     with_: str = Field(alias="with")
     """The source, feed or step to join to."""
@@ -53,13 +45,13 @@ class JoinFeatures(ComputingTool, ReferringTool):
     `intersects`."""
     distance: Distance | None = None
     """How close counts as `near`."""
-    match: dict[str, str] = Field(default={})
+    match: dict[FieldName, str] = Field(default={})
     """Own fields, each with the other side's field that it must equal as text. 70.0 is `70`."""
     within_time: Duration | None = None
     """The most that the two times, or spans up to an `end_time`, may be apart."""
     keep: Literal["matched", "all"] = "matched"
     """`all` also passes rows that match nothing, with nulls."""
-    summarize: dict[str, OneOrMore[Statistic]] | None = None
+    summarize: Statistics | None = None
     """Gives one row instead, with `join_count` and these statistics of the other side's fields,
     named like `sum_weight`. `stddev` and `variance` are those of a sample."""
     first_row_counts: bool = False
@@ -122,39 +114,22 @@ class JoinFeatures(ComputingTool, ReferringTool):
         return results.schema, finish
 
     def _summary(self, own: Schema, other: ReferenceRows) -> tuple[Schema, Finish]:
-        wanted, kinds = self.summarize or {}, {}
-        statistics = [pl.len().cast(pl.Int64).alias("join_count")]
-        for number, (name, chosen) in enumerate(wanted.items()):
-            with under("summarize", name):
-                kinds[str(number)] = _summed_as(other, name, chosen)
-            statistics += [
-                _STATISTICS[each](pl.col(str(number))).alias(f"{each}_{name}")
-                for each in dict.fromkeys(chosen)
-            ]
-        results = Results(own, pl.DataFrame(schema=kinds).select(statistics).schema, self.prefix)
+        summary = Summary(self.summarize or {}, other.schema)
+        results = Results(own, {"join_count": pl.Int64(), **summary.kinds}, self.prefix)
 
         def finish(rows: pl.DataFrame, matches: Matches) -> pl.DataFrame:
-            joined = {
-                key: other.rows[name].gather(matches.other).cast(kind)
-                for name, (key, kind) in zip(wanted, kinds.items(), strict=True)
-            }
-            groups = pl.DataFrame({"row": matches.row, **joined}).group_by("row").agg(statistics)
+            summed = pl.DataFrame(other.rows[name] for name in (ID, *(self.summarize or ())))
+            partials = summary.partials(summed.gather(matches.other))
+            groups = merged(pl.DataFrame({"row": matches.row, **partials}), ["row"])
+            found = pl.DataFrame({"join_count": groups[COUNT], **summary.results(groups)})
             every = pl.DataFrame({"row": np.arange(rows.height, dtype=np.int32)})
-            summary = every.join(groups, on="row", how="left", maintain_order="left").drop("row")
+            found = every.join(
+                found.with_columns(groups["row"]), "row", "left", maintain_order="left"
+            )
             late = False if matches.late is None else pl.Series(matches.late)
             count = pl.when(~pl.lit(late)).then(pl.col("join_count").fill_null(0))
-            summary = summary.with_columns(join_count=count)
-            rows = results.add(rows, summary.to_dict())
-            return rows if self.keep == "all" else rows.filter(summary["join_count"] > 0)
+            found = found.drop("row").with_columns(join_count=count)
+            rows = results.add(rows, found.to_dict())
+            return rows if self.keep == "all" else rows.filter(found["join_count"] > 0)
 
         return results.schema, finish
-
-
-def _summed_as(other: ReferenceRows, name: str, chosen: Sequence[Statistic]) -> pl.DataType:
-    """A type for a field's values that is wide enough to add them up."""
-    kind = other.schema.type_of(name)
-    if kind.is_numeric():
-        return pl.Int64() if kind.is_integer() else pl.Float64()
-    if unfit := [each for each in chosen if each not in ("min", "max") or kind.is_nested()]:
-        raise ConfigError(f"'{name}' is {type_name(kind)}, which has no {unfit[0]}.")
-    return kind

@@ -23,6 +23,7 @@ class Merge(Tool):
     """
 
     kind = "merge"
+    group = "Flow"
     passes_rows = True
 
     from_: tuple[str, ...] = Field(alias="from", min_length=2)

@@ -36,6 +36,7 @@ class Python(Tool):
     """
 
     kind = "python"
+    group = "Fields"
 
     function: str | SkipJsonSchema[Function]
     """`module:name`. The module is a file beside the analytic, or one that is installed. From

@@ -1,13 +1,127 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from wakeline.core.operators import Operator
-from wakeline.core.tool import BatchTool, Context
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from wakeline.core.columns import HIDDEN, TIME, TRACK, X, Y
+from wakeline.core.component import FieldName, OneOrMore
+from wakeline.core.errors import under
+from wakeline.core.kernel import Flags, Floats, floats, frozen, ints
+from wakeline.core.operators import GatherOperator, Operator
+from wakeline.core.schema import Key
+from wakeline.core.tool import Context, Reference, ReferringTool
+from wakeline.core.units import Distance, PositiveDuration
+from wakeline.expr.expression import ExpressionOption
+from wakeline.tools.batch.gridding import GEOMETRY
+from wakeline.tools.batch.lines import leg_lengths, line_geometry, line_lengths
+from wakeline.tools.batch.new_rows import picked
+from wakeline.tools.batch.stretches import Stretches, StretchRows, after_gap, placed_by_track
+from wakeline.tools.batch.time_steps import SteppingTool
+from wakeline.tools.parts.lookups import Lookups, run_times
+from wakeline.tools.parts.statistics import Statistics
+
+_SPLITS = f"{HIDDEN}splits"
 
 
-class ReconstructTracks(BatchTool):
-    """A batch tool."""
+class ReconstructTracks(SteppingTool, ReferringTool):
+    """Joins the positions of each track into lines. One row a line. Batch only.
+
+    A line has the track's fields, `start_time`, `end_time`, `duration_s`, `length_m` and `count`,
+    its number of positions. Rows with no position are left out. A line is cut where it crosses the
+    antimeridian. One that never moves has a length of 0, and is drawn 1 mm long. The rows of one
+    track must fit in memory, but not those of all.
+
+    ```yaml
+    trips: {tool: reconstruct_tracks, time_gap: 30 min, summarize: {speed: [mean, max]}}
+    ```
+    """
 
     kind = "reconstruct_tracks"
+    group = "Summaries"
+
+    time_gap: PositiveDuration | None = None
+    """Starts a new line where two positions are more than this apart in time."""
+    distance_gap: Distance | None = None
+    """Starts a new line where two positions are farther apart than this."""
+    split_when: ExpressionOption | None = None
+    """Starts a new line at each row on which this is true, as in `trip <> prev(trip)`."""
+    connect: bool = False
+    """Whether a line that `every` or `split_when` ends runs on to the start of the next, so that
+    no leg is left out. None runs across a gap."""
+    keep: OneOrMore[FieldName] = ()
+    """Further fields to pass on, as they are in a line's first row."""
+    summarize: Statistics = Field(default={})
+    """Statistics of each line's rows, named like `max_speed`."""
+
+    @property
+    def _lookups(self) -> Lookups:
+        return Lookups(
+            self, {("split_when",): self.split_when.lookups() if self.split_when else ()}
+        )
+
+    @property
+    def needs(self) -> Set[Key]:
+        return {"track", "time", "position"}
+
+    @property
+    def references(self) -> Sequence[Reference]:
+        return self._lookups.references
+
+    @property
+    def reads(self) -> Set[str] | None:
+        return None if self.split_when else {*self.keep, *self.summarize}
 
     def build(self, context: Context) -> Sequence[Operator]:
-        raise NotImplementedError
+        lookups, looked_up = self._lookups.operators(context.schema, context)
+        splits = None
+        if self.split_when:
+            with under("split_when"):
+                splits = self.split_when.condition(looked_up, times=run_times(context))
+        length = {"length_m": pl.Float64()}
+        lines = StretchRows(
+            context.schema, self.keep, self.summarize, length, GEOMETRY, self.prefix
+        )
+
+        def keep(rows: pl.DataFrame) -> pl.DataFrame:
+            if splits is None:
+                return picked(rows, lines.columns)
+            marked = rows.with_columns(splits.fill_null(False).alias(_SPLITS))
+            return picked(marked, [*lines.columns, _SPLITS])
+
+        def finish(kept: pl.DataFrame) -> pl.DataFrame:
+            return self._lines(kept, lines)
+
+        return [*lookups, GatherOperator(lines.schema, keep, [TRACK], finish, [TIME, TRACK])]
+
+    def _lines(self, kept: pl.DataFrame, lines: StretchRows) -> pl.DataFrame:
+        every_row, placed, begins = placed_by_track(kept)
+        if not len(placed):
+            return lines.schema.empty()
+        if _SPLITS in kept:
+            # Counted, so that a row with no position still splits its track.
+            every_row = every_row.with_columns(pl.col(_SPLITS).cum_sum())
+        rows = every_row.gather(placed) if len(placed) < kept.height else every_row
+        x, y = floats(rows[X]), floats(rows[Y])
+        legs = frozen(leg_lengths(x, y))
+        gaps, boundaries = self._cuts(rows, legs)
+        gaps |= begins
+
+        start = frozen(np.flatnonzero(gaps | boundaries))
+        end = np.append(start[1:], rows.height)
+        last = frozen(end - np.append(gaps, True)[end] if self.connect else end - 1)
+        length = {"length_m": pl.Series(line_lengths(legs, start, last))}
+        geometry = line_geometry(x, y, start, last)
+        return lines.make(rows, Stretches(start, end), length, geometry, last)
+
+    def _cuts(self, rows: pl.DataFrame, legs: Floats) -> tuple[Flags, Flags]:
+        """Which rows come after a gap, and which after another reason to start a line."""
+        times = ints(rows[TIME])
+        gaps, boundaries = after_gap(times, self.time_gap), np.zeros(rows.height, np.bool_)
+        if self.distance_gap is not None:
+            gaps |= legs > self.distance_gap
+        if self.steps:
+            boundaries |= after_gap(self.steps.starts(times), 0)
+        if _SPLITS in rows:
+            boundaries |= after_gap(ints(rows[_SPLITS]), 0)
+        return gaps, boundaries

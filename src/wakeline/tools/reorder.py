@@ -25,6 +25,7 @@ class Reorder(Tool):
     """
 
     kind = "reorder"
+    group = "Flow"
     passes_rows = True
 
     wait: PositiveDuration

@@ -4,7 +4,7 @@ import polars as pl
 from pydantic import Field
 
 from wakeline.core.columns import is_hidden
-from wakeline.core.component import OneOrMore
+from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.operators import Operator, RowOperator
 from wakeline.core.schema import Schema
@@ -24,13 +24,14 @@ class SelectFields(Tool):
     """
 
     kind = "select_fields"
+    group = "Fields"
     passes_rows = True
 
-    keep: OneOrMore[str] = ()
+    keep: OneOrMore[FieldName] = ()
     """The fields to keep, in this order. By default all."""
-    drop: OneOrMore[str] = ()
+    drop: OneOrMore[FieldName] = ()
     """The fields to leave out."""
-    rename: dict[str, str] = Field(default={})
+    rename: dict[FieldName, str] = Field(default={})
     """By old name, the new one."""
 
     def build(self, context: Context) -> Sequence[Operator]:

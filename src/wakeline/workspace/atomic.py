@@ -1,11 +1,14 @@
 """Files that are replaced whole or not at all."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from wakeline.core.errors import DiskFullError, RunError
 
 
 @contextmanager
@@ -25,10 +28,20 @@ def replacing(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    _sync_folder(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
+@contextmanager
+def explained(name: object) -> Iterator[None]:
+    """What the file system refuses becomes an error that a user can read."""
+    try:
+        yield
+    except OSError as error:
+        kind = DiskFullError if error.errno == errno.ENOSPC else RunError
+        raise kind(f"Cannot change '{name}': {error.strerror}.") from None
+
+
+def _sync_folder(folder: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from wakeline.connectors.http.tokens import VARIABLE, digest, matches
 from wakeline.core.errors import RunError
 from wakeline.core.folders import STATE
-from wakeline.workspace.atomic import replacing
+from wakeline.workspace.atomic import explained, replacing
 from wakeline.workspace.status import Report
 
 Role = Literal["main", "read"]
@@ -103,9 +103,6 @@ class Secrets:
 
     def _save(self, **changes: object) -> None:
         changed = self._stored.model_copy(update=changes)
-        try:
-            with replacing(self._path, 0o600) as file:
-                file.write(changed.model_dump_json(indent=2).encode())
-        except OSError as error:
-            raise RunError(f"Cannot write '{self._path}': {error.strerror}.") from None
+        with explained(self._path), replacing(self._path, 0o600) as file:
+            file.write(changed.model_dump_json(indent=2).encode())
         self._stored = changed

@@ -17,6 +17,7 @@ FIRST_REQUEST_S = 30.0
 # Each waits for a commit, so this is also the most requests that one commit serves.
 _THREADS = 64
 _FINISH_S = 5
+_UNREAD_MS = 60_000
 # Clients send no more than a filter over a WebSocket.
 _MOST_MESSAGE_BYTES = 2**20
 
@@ -26,6 +27,9 @@ class _Protocol(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # Or a client that stops reading would keep its place for as long as it liked.
+        if hasattr(socket, "TCP_USER_TIMEOUT") and (link := transport.get_extra_info("socket")):
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
         self._deadline = self.loop.call_later(FIRST_REQUEST_S, self._close_if_unused)
 
     def connection_lost(self, exc: Exception | None) -> None:

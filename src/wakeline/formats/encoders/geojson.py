@@ -2,11 +2,20 @@
 
 import polars as pl
 
+from wakeline.core.schema import Schema
 from wakeline.formats.encoders.encoder import Encoder
 from wakeline.formats.encoders.features import features
 from wakeline.formats.encoders.fields import convert, fields_of
 from wakeline.formats.encoders.values import as_json_value
 from wakeline.geo.encode import to_geojson
+
+
+def geojson_features(rows: pl.DataFrame, schema: Schema) -> bytes:
+    """One row or more, with commas between. Those of a plain table have a null geometry."""
+    properties = convert(pl.DataFrame(fields_of(rows, schema)), as_json_value)
+    nowhere = pl.Series(dtype=pl.String).clear(rows.height)
+    geometry = to_geojson(rows) if schema.has("position") else nowhere
+    return features('"type":"Feature","properties"', properties, geometry)
 
 
 class GeoJson(Encoder):
@@ -18,9 +27,7 @@ class GeoJson(Encoder):
         self._separator = b"\n"
 
     def write(self, rows: pl.DataFrame) -> None:
-        properties = convert(pl.DataFrame(fields_of(rows, self.schema)), as_json_value)
-        text = features('"type":"Feature","properties"', properties, to_geojson(rows))
-        self._add(self._separator + text)
+        self._add(self._separator + geojson_features(rows, self.schema))
         self._separator = b",\n"
 
     def finish(self) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from wakeline.core.columns import POSITION, TIME, TRACK
-from wakeline.core.component import OneOrMore
+from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.moments import EXPIRY, RETEST, TICK
 from wakeline.core.operators import Operator, Recall, TrackOperator
@@ -49,10 +49,11 @@ class Geofence(ComputingTool, ReferringTool):
     """
 
     kind = "geofence"
+    group = "Places"
 
     with_: str = Field(alias="with")
     """The source, feed or step that has the fences."""
-    match: dict[str, str] = Field(default={})
+    match: dict[FieldName, str] = Field(default={})
     """Own fields, each with the fence's field that it must equal for the fence to count."""
     events: OneOrMore[Event] = ()
     """Emits only these. By default all."""
@@ -103,7 +104,7 @@ class Geofence(ComputingTool, ReferringTool):
         last_position = [
             name for name in (*POSITION, *self.match, *keys_too) if name in own.columns
         ]
-        recalls = context.live or following or self.cross_within
+        recalls = context.live or context.occasion.carries_state or following or self.cross_within
         operator = TrackOperator(
             "visits",
             watch.schema,

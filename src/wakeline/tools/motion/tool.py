@@ -47,6 +47,7 @@ class CalculateMotionStatistics(ComputingTool, StatefulTool):
     """
 
     kind = "calculate_motion_statistics"
+    group = "Tracks"
     passes_rows = True
 
     history: int = Field(default=3, ge=2, le=1000)

@@ -1,0 +1,103 @@
+"""The workspace's status, for Prometheus."""
+
+from collections.abc import Iterator, Mapping
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from starlette.responses import PlainTextResponse
+
+from wakeline.server.access import CurrentWorkspace
+from wakeline.workspace.status import ItemStatus
+from wakeline.workspace.workspace import Workspace
+
+router = APIRouter(tags=["status"])
+
+# A name that ends in _total is a counter.
+_HELP = {
+    "item_state": "1 for the state that an item is in.",
+    "item_problem": "Whether an item is invalid or has failed.",
+    "item_alarms": "Alarms that have not ended.",
+    "feed_connected": "Whether rows can arrive.",
+    "feed_accepted_rows_total": "Rows that a feed has accepted.",
+    "feed_rejected_rows_total": "Rows that a feed has rejected.",
+    "feed_last_row_timestamp_seconds": "When a feed last accepted a row.",
+    "feed_kept_bytes": "The size of a feed's log.",
+    "analytic_restarts_total": "How often an analytic's process was started again.",
+    "analytic_lag_seconds": "How far an analytic is behind its feeds.",
+    "analytic_rows_total": "What became of an analytic's rows.",
+    "step_rows_total": "Rows that an input or step has passed on.",
+    "step_lag_seconds": "How long after their receipt rows left a step.",
+    "output_rows_total": "Rows that an output was given.",
+    "output_queued_rows": "Rows that wait to be delivered.",
+    "output_refused_rows": "Rows that were refused for good.",
+    "layer_rows": "Rows in a layer.",
+    "layer_bytes": "The size of a layer.",
+}
+
+Sample = tuple[str, Mapping[str, str], float | None]
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(workspace: CurrentWorkspace) -> PlainTextResponse:
+    """Counts, lags and queues in Prometheus' text format."""
+    return PlainTextResponse(generate_latest(_Collector(workspace)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Collector:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def collect(self) -> list[Metric]:
+        families = {
+            name: Metric(
+                f"wakeline_{name.removesuffix('_total')}",
+                text,
+                "counter" if name.endswith("_total") else "gauge",
+            )
+            for name, text in _HELP.items()
+        }
+        for name, labels, value in self._samples():
+            if value is not None:
+                families[name].add_sample(f"wakeline_{name}", dict(labels), value)
+        return list(families.values())
+
+    def _samples(self) -> Iterator[Sample]:
+        for status in self._workspace.statuses():
+            yield from _of_item(status)
+        for name in self._workspace.layers.names():
+            if layer := self._workspace.layers.open(name):
+                info = layer.info()
+                yield "layer_rows", {"layer": name}, info.rows
+                yield "layer_bytes", {"layer": name}, info.bytes
+
+
+def _of_item(status: ItemStatus) -> Iterator[Sample]:
+    item = {"kind": status.kind, "name": status.name}
+    yield "item_state", {**item, "state": status.state}, 1
+    yield "item_problem", item, status.problem is not None
+    yield "item_alarms", item, len(status.alarms)
+    analytic = {"analytic": status.name if status.kind == "analytics" else ""}
+    for name, feed in status.feeds.items():
+        # A workspace's feed counts once, however many read it.
+        if name in status.uses:
+            continue
+        labels = {**analytic, "feed": name}
+        yield "feed_connected", labels, feed.connection == "connected"
+        yield "feed_accepted_rows_total", labels, feed.accepted
+        yield "feed_rejected_rows_total", labels, feed.rejected
+        last_row = feed.last_row.timestamp() if feed.last_row else None
+        yield "feed_last_row_timestamp_seconds", labels, last_row
+        yield "feed_kept_bytes", labels, feed.kept_bytes
+    if status.kind == "analytics":
+        yield "analytic_restarts_total", analytic, status.restarts
+        yield "analytic_lag_seconds", analytic, status.lag_s
+    for fate, count in status.counts or ():
+        yield "analytic_rows_total", {**analytic, "fate": fate}, count
+    for name, step in status.steps.items():
+        yield "step_rows_total", {**analytic, "step": name}, step.rows
+        yield "step_lag_seconds", {**analytic, "step": name}, step.lag_s
+    for name, output in status.outputs.items():
+        labels = {**analytic, "output": name}
+        yield "output_rows_total", labels, output.rows
+        yield "output_queued_rows", labels, output.queued
+        yield "output_refused_rows", labels, output.refused

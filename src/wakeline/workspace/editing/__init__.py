@@ -1,0 +1,1 @@
+"""Items that come through the API: their limits, their credentials, and trying them out."""

@@ -1,0 +1,78 @@
+"""Trying things out takes little of a server that has real work to do."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from threading import BoundedSemaphore, Thread
+from typing import Generic, TypeVar
+
+from wakeline.connectors.download import ALLOWANCE, Allowance
+from wakeline.core.errors import RunError
+
+T = TypeVar("T")
+
+SAMPLE_BYTES = 32 * 2**20
+_WAIT_FOR_A_PLACE_S = 5
+
+_THREADS = BoundedSemaphore(8)
+
+
+class BusyError(RunError):
+    def __init__(self) -> None:
+        super().__init__("Too many samples and previews are under way.", hint="Try again shortly.")
+
+
+class Recent(Generic[T]):
+    """A form is tried at every pause in typing, and must not ask a server each time."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._kept = seconds, deque[tuple[object, T, float]](maxlen=4)
+
+    def get(self, key: object) -> T | None:
+        now = time.monotonic()
+        return next((v for k, v, until in self._kept.copy() if k == key and now < until), None)
+
+    def put(self, key: object, value: T) -> None:
+        self._kept.appendleft((key, value, time.monotonic() + self._seconds))
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+
+@contextmanager
+def one_of(places: BoundedSemaphore) -> Iterator[None]:
+    if not places.acquire(timeout=_WAIT_FOR_A_PLACE_S):
+        raise BusyError
+    try:
+        yield
+    finally:
+        places.release()
+
+
+def in_background(work: Callable[[], T], seconds: float) -> Future[T]:
+    """Its downloads end after `seconds`. Work that hangs keeps its place, so none piles up."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        ALLOWANCE.set(Allowance(SAMPLE_BYTES, time.monotonic() + seconds))
+        try:
+            with one_of(_THREADS):
+                future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    Thread(target=run, name="sample", daemon=True).start()
+    return future
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    try:
+        return in_background(work, seconds).result(seconds)
+    except TimeoutError:
+        raise no_answer(seconds) from None
+
+
+def no_answer(seconds: float) -> RunError:
+    return RunError(f"There was no answer within {seconds:g} s.")

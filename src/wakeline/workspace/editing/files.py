@@ -1,0 +1,180 @@
+"""Reading and writing items' files on behalf of the API."""
+
+import hmac
+import re
+from contextlib import suppress
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple
+
+from wakeline.analytic.undelivered import Choice, listing
+from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
+from wakeline.core.errors import ConfigError, suggest
+from wakeline.core.folders import ENDINGS, Kind, item_files
+from wakeline.workspace.atomic import explained, replacing
+from wakeline.workspace.editing.checking import check
+from wakeline.workspace.editing.credentials import masked_lines
+from wakeline.workspace.editing.masking import masked, unmasked, with_variables
+from wakeline.workspace.editing.proposal import Proposal
+from wakeline.workspace.editing.rewriting import rewritten
+from wakeline.workspace.errors import ConflictError, NoSuchItemError
+from wakeline.workspace.workspace import Workspace
+
+# Held from looking at what is saved until it has been changed.
+CHANGING = RLock()
+
+_NAME = re.compile(r"\w[\w .-]*(?<![ .])")
+_LONGEST_NAME_BYTES = 100
+
+
+class Shown(NamedTuple):
+    text: str
+    settings: dict[str, Any] | None
+    version: str
+
+
+def show(workspace: Workspace, kind: Kind, name: str) -> Shown:
+    """With its credentials masked."""
+    path = _existing(workspace, kind, name)
+    content = _content(path)
+    text, version = content.decode("utf-8-sig", "replace"), _version(path, content)
+    # A file that has just appeared may have no status yet.
+    if all((each.kind, each.name) != (kind, name) for each in workspace.statuses()):
+        workspace.reload()
+    try:
+        file = masked(kind, _mapping(YamlFile(path, text)))
+    except ConfigError:
+        return Shown(masked_lines(text), None, version)
+    return Shown(file.text, file.data, version)
+
+
+def written(
+    workspace: Workspace, kind: Kind, name: str, text: str | None, settings: dict[str, Any] | None
+) -> YamlFile:
+    """The text, by default the saved one with its masks, with the settings written into it."""
+    if text is None and settings is None:
+        raise ConfigError("Send the item as `text` or as `settings`.", "settings")
+    path = _path(workspace, kind, name)
+    if text is None:
+        saved = _saved(path)
+        text = masked(kind, saved).text if saved else ""
+    file = _mapping(YamlFile(path, text.removeprefix("\ufeff")))
+    return file if settings is None else _mapping(rewritten(file, settings))
+
+
+def propose(
+    workspace: Workspace, kind: Kind, name: str, text: str | None, settings: dict[str, Any] | None
+) -> Proposal:
+    file = written(workspace, kind, name, text, settings)
+    file, kept = unmasked(kind, file, _saved(file.path))
+    return Proposal(kind, file, workspace.root, workspace.draft(name, ""), kept)
+
+
+def save(
+    workspace: Workspace, proposal: Proposal, version: str | None, *, must_be_new: bool
+) -> bool:
+    """Returns whether the item is new."""
+    kind, name, path = proposal.kind, proposal.name, proposal.file.path
+    _check_unchanged(path, version, must_be_new=must_be_new)
+    if problems := check(workspace, proposal).problems:
+        raise problems[0]
+    with CHANGING:
+        _check_unchanged(path, version, must_be_new=must_be_new)
+        is_new = not path.exists()
+        if is_new and kind != "analytics":
+            other: Kind = "sources" if kind == "feeds" else "feeds"
+            if name in item_files(workspace.root, other):
+                message = f"A {other.removesuffix('s')} is already called '{name}'."
+                raise ConflictError(message, "name", hint="Choose another name.")
+        file, secrets = with_variables(
+            kind, proposal.file, {*proposal.kept}, workspace.environment()
+        )
+        if secrets:
+            # An alias may have taken a variable to where none is allowed.
+            moved = Proposal(kind, file, proposal.root, proposal.surroundings)
+            with moved.explaining():
+                moved.check_written()
+            workspace.secrets.set(secrets)
+        with explained(path), replacing(path.resolve()) as stream:
+            stream.write(file.text.encode())
+        workspace.reload()
+    return is_new
+
+
+def delete(
+    workspace: Workspace, kind: Kind, name: str, version: str | None, *, discard: bool
+) -> None:
+    """With `discard`, also an analytic whose outputs have yet to deliver rows."""
+    with CHANGING:
+        path = _existing(workspace, kind, name)
+        _check_unchanged(path, version, must_be_new=False)
+        workspace.reload()
+        if users := workspace.status(kind, name).used_by:
+            message = f"'{name}' is used by {', '.join(users)}."
+            raise ConflictError(message, hint="Change or delete those first.")
+        waiting = Choice(statuses=("queued", "undelivered"))
+        if (
+            not discard
+            and kind == "analytics"
+            and any(map(len, listing(workspace.state_folder(name), waiting)))
+        ):
+            message = f"'{name}' has rows that are not delivered yet."
+            raise ConflictError(message, "discard", hint="Send `?discard=true` to lose them.")
+        with explained(path):
+            for ending in ENDINGS:
+                path.with_name(name + ending).unlink(missing_ok=True)
+        workspace.forget(kind, name)
+
+
+def _path(workspace: Workspace, kind: Kind, name: str) -> Path:
+    if found := item_files(workspace.root, kind).get(name):
+        return found
+    if len(name.encode(errors="replace")) > _LONGEST_NAME_BYTES or not _NAME.fullmatch(name):
+        hint = f"A name has up to {_LONGEST_NAME_BYTES} letters, digits, spaces and `_`, `-`, `.`."
+        raise ConfigError("An item cannot have this name.", "name", hint=hint)
+    return workspace.root / kind / f"{name}{ENDINGS[0]}"
+
+
+def _existing(workspace: Workspace, kind: Kind, name: str) -> Path:
+    if name not in (known := item_files(workspace.root, kind)):
+        message = f"There is no {kind.removesuffix('s')} '{name}'."
+        raise NoSuchItemError(message, hint=suggest(name, known))
+    return known[name]
+
+
+def _saved(path: Path) -> YamlFile | None:
+    with suppress(ConfigError):
+        return _mapping(YamlFile(path))
+    return None
+
+
+def _mapping(file: YamlFile) -> YamlFile:
+    if isinstance(file.data, dict):
+        return file
+    error = ConfigError("An item is a mapping of settings, such as `type: http`.")
+    error.place = str(file.path)
+    raise error
+
+
+def _content(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(MOST_BYTES + 1)
+    return b""
+
+
+def _version(path: Path, content: bytes) -> str:
+    """Of its time too, or guesses at a masked password could be tried against it."""
+    with suppress(OSError):
+        facts = path.stat()
+        stamp = f"{facts.st_mtime_ns} {facts.st_ino}".encode()
+        return hmac.digest(stamp, content, "sha256")[:12].hex()
+    return ""
+
+
+def _check_unchanged(path: Path, version: str | None, *, must_be_new: bool) -> None:
+    if must_be_new and path.exists():
+        raise ConflictError(f"'{path.stem}' already exists.", "name", hint="Choose another name.")
+    if version is not None and (not version or version != _version(path, _content(path))):
+        what = "changed" if path.exists() else "deleted"
+        message = f"'{path.stem}' was {what} since this version. Nothing was saved."
+        raise ConflictError(message, "version", hint="Read it again, and redo your edit on that.")

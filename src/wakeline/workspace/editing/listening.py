@@ -1,0 +1,79 @@
+"""Takes a few messages from a feed as a dry run does, so that none is acknowledged."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from concurrent.futures import wait
+from threading import Event
+from typing import Literal
+
+from pydantic import JsonValue
+
+from wakeline.connectors.poll.polled import PolledFeed
+from wakeline.core.receiving import Inbox, Receipt, ReceivingFeed
+from wakeline.workspace.editing.bounds import SAMPLE_BYTES, in_background, no_answer
+
+_MOST_MESSAGES = 500
+# After the first message, how long to wait for more.
+_LINGER_S = 1.0
+_GLANCE_S = 0.02
+
+
+class _Basket(Inbox):
+    def __init__(self, *, is_one_enough: bool) -> None:
+        self.identity, self.is_dry_run, self.stop = secrets.token_hex(7), True, Event()
+        self.messages: list[bytes] = []
+        self.is_connected = False
+        self._is_one_enough, self._room = is_one_enough, SAMPLE_BYTES
+        self._cursor: JsonValue = None
+
+    @property
+    def cursor(self) -> JsonValue:
+        return self._cursor
+
+    def put(
+        self,
+        messages: Sequence[bytes],
+        *,
+        cursor: JsonValue = None,
+        key: str | None = None,
+        reply: Literal["rows", "snapshot"] | None = None,
+        wait: bool = True,
+    ) -> Receipt:
+        self._cursor = self._cursor if cursor is None else cursor
+        for message in messages:
+            if self._room > 0 and len(self.messages) < _MOST_MESSAGES:
+                self.messages.append(message)
+                self._room -= len(message)
+        is_full = self._room <= 0 or len(self.messages) >= _MOST_MESSAGES
+        if is_full or (self._is_one_enough and self.is_connected):
+            self.stop.set()
+        return Receipt(len(messages), 0)
+
+    def reject(self, record: bytes, reason: str) -> None:
+        pass
+
+    def connected(self) -> None:
+        self.is_connected = True
+
+
+def messages_of(feed: ReceivingFeed, seconds: float, *, only_connect: bool = False) -> list[bytes]:
+    """What comes within `seconds`. Raises if it cannot connect in that time."""
+    basket = _Basket(is_one_enough=isinstance(feed, PolledFeed))
+    # What a topic already holds shows its fields without waiting for more.
+    feed = feed.model_copy(update={"start": "earliest"}) if feed.kind == "kafka" else feed
+    receiving = in_background(lambda: feed.receive(basket), seconds)
+    deadline = time.monotonic() + seconds
+    while not wait([receiving], _GLANCE_S).done and time.monotonic() < deadline:
+        if only_connect and basket.is_connected:
+            break
+        if basket.messages:
+            deadline = min(deadline, time.monotonic() + _LINGER_S)
+    basket.stop.set()
+    if receiving.done() and not basket.messages and not (only_connect and basket.is_connected):
+        receiving.result()
+    if not basket.is_connected and not basket.messages:
+        raise no_answer(seconds)
+    # So that a port is free again for the feed that is saved next.
+    wait([receiving], _LINGER_S)
+    return list(basket.messages)

@@ -1,0 +1,198 @@
+"""Runs an analytic on a few rows, in a process of its own that is ended if it takes too long."""
+
+import logging
+import multiprocessing
+import os
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from threading import BoundedSemaphore, Timer
+from typing import Any
+
+import polars as pl
+
+from wakeline.analytic.definition import Definition
+from wakeline.analytic.draft import Draft
+from wakeline.analytic.plan import Plan
+from wakeline.analytic.wiring import Wiring
+from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
+from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, under
+from wakeline.core.output import Writer
+from wakeline.core.schema import Key, Schema
+from wakeline.core.units import wall_time
+from wakeline.engine.batch import run_batch
+from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
+from wakeline.formats.decoders import from_rows
+from wakeline.formats.rows import FeedReader, to_table
+from wakeline.workspace.editing.bounds import one_of
+from wakeline.workspace.editing.checking import running_feed
+from wakeline.workspace.editing.proposal import Proposal
+from wakeline.workspace.editing.sampling import generated, sample_records
+from wakeline.workspace.editing.sources import as_pieces, first_rows
+from wakeline.workspace.status import Problem
+from wakeline.workspace.workspace import Workspace
+
+# Of each input. Rows that are only looked up are not cut short.
+MOST_ROWS = 10_000
+# Long enough to compile a tool for its first use.
+LONGEST_S = 120
+
+_PROCESSES = BoundedSemaphore(2)
+
+
+@dataclass(frozen=True)
+class Previewed:
+    # By input and step: its first rows, their schema, and how many there were.
+    steps: dict[str, tuple[pl.DataFrame, Schema, int]]
+    outputs: dict[str, str]
+    rejects: pl.DataFrame
+    warnings: list[str]
+
+
+def preview(
+    workspace: Workspace, proposal: Proposal, sent: Mapping[str, list[Any]], most_rows: int
+) -> Previewed:
+    if proposal.kind != "analytics":
+        raise ConfigError("This is for an analytic. A feed or a source has a sample.", "kind")
+    with proposal.explaining():
+        proposal.check_written()
+        for part in proposal.parts:
+            proposal.component(part)
+        draft = proposal.draft(proposal.data)
+        definition = Definition(draft)
+        with definition.explaining():
+            tables = _inputs(workspace, proposal, definition, sent)
+        with one_of(_PROCESSES):
+            found = _elsewhere(draft, tables, most_rows)
+    silent = sorted(definition.inputs.keys() - tables.keys())
+    notes = [f"'{name}' has no rows yet. Send some, or give it a `sample`." for name in silent]
+    return replace(found, warnings=notes + [proposal.scrub(each) for each in found.warnings])
+
+
+def _inputs(
+    workspace: Workspace, proposal: Proposal, definition: Definition, sent: Mapping[str, list[Any]]
+) -> dict[str, Table]:
+    for name in sent.keys() - definition.inputs.keys():
+        message = f"There is no feed or source '{name}'."
+        raise ConfigError(message, "send", name, hint=suggest(name, definition.inputs))
+    tables, needs = {}, Wiring(definition).needs
+    for name, item in definition.inputs.items():
+        with under(*definition.key_of(name)):
+            if isinstance(item, Source):
+                given = [from_rows(sent[name], item)] if name in sent else None
+                table: Table | None = (
+                    to_table(given, item, needs[name])
+                    if given
+                    else first_rows(item, needs[name], may_reuse=True)
+                )
+            elif name in sent:
+                table = _read(item, needs[name], sent[name])
+            else:
+                running = running_feed(workspace, proposal, name)
+                table = running.recent(MOST_ROWS) if running and running.schema else None
+                if not (table and table.rows.height):
+                    table = _read(item, needs[name], None)
+        if table:
+            tables[name] = table
+    return tables
+
+
+def _read(feed: Feed, needs: Set[Key], rows: list[Any] | None) -> Table | None:
+    if rows is None and isinstance(feed, GeneratedFeed):
+        return generated(feed, needs)
+    options = feed.in_tests()
+    records = from_rows(rows, options) if rows else sample_records(options)
+    return FeedReader(options, needs).read(records, wall_time()) if records else None
+
+
+def _elsewhere(draft: Draft, tables: dict[str, Table], most_rows: int) -> Previewed:
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    process = context.Process(target=_serve, args=(there,), name="preview", daemon=True)
+    process.start()
+    there.close()
+    try:
+        here.send((draft, tables, most_rows))
+        if not here.poll(LONGEST_S):
+            raise RunError(f"The preview took more than {LONGEST_S} s.", hint="Send fewer rows.")
+        found: Previewed | Problem = here.recv()
+    except (EOFError, OSError):
+        raise RunError("The preview ended early. It may have run out of memory.") from None
+    finally:
+        process.kill()
+        process.join()
+        here.close()
+    if isinstance(found, Problem):
+        error = ConfigError(found.message, *found.key, hint=found.hint)
+        error.place = found.place
+        raise error
+    return found
+
+
+def _serve(pipe: Connection) -> None:
+    # Should the server be killed meanwhile, nothing else would end it.
+    Timer(LONGEST_S + 5, os._exit, [1]).start()
+    draft, tables, most_rows = pipe.recv()
+    definition, warnings = Definition(draft), _Warnings()
+    logging.getLogger("wakeline").addHandler(warnings)
+    try:
+        with definition.explaining():
+            pipe.send(_run(definition, tables, most_rows, warnings.said))
+    except WakelineError as error:
+        pipe.send(Problem.of(error))
+
+
+def _run(
+    definition: Definition, tables: dict[str, Table], most_rows: int, warnings: list[str]
+) -> Previewed:
+    sources = [name for name, each in definition.inputs.items() if isinstance(each, Source)]
+    plan = Plan(definition, given={name: as_pieces(tables[name]) for name in sources})
+    tables = tables | plan.tables
+    graph = plan.graph(
+        {name: each.schema for name, each in tables.items() if name in definition.feeds}
+    )
+    flowing = {name: each for name, each in tables.items() if name in plan.flowing}
+    warnings += [
+        f"Only the first {MOST_ROWS:,} rows of '{name}' were used."
+        for name, each in flowing.items()
+        if each.rows.height > MOST_ROWS
+    ]
+    flowing = {
+        name: replace(each, rows=each.rows.head(MOST_ROWS)) for name, each in flowing.items()
+    }
+    heads = {name: _Head(schema, most_rows) for name, schema in graph.schemas.items()}
+    rejects, set_aside = _Head(REJECTED_SCHEMA, most_rows), Outcome()
+    for name, table in tables.items():
+        set_aside.set_aside(name, table.rejects)
+    for part in set_aside.rejects:
+        rejects.write(part)
+    if flowing:
+        watched = replace(graph, outputs={name: name for name in heads})
+        run_batch(watched, flowing, {**heads, REJECTED: rejects}, Counts(), plan.run_time)
+    for name in (definition.sources.keys() | definition.steps.keys()) - plan.flowing:
+        table = plan._table(name)
+        heads[name] = _Head(table.schema, most_rows)
+        heads[name].write(table.rows)
+    steps = {name: (each.rows, each.schema, each.total) for name, each in heads.items()}
+    return Previewed(steps, plan.wiring.outputs, rejects.rows, list(dict.fromkeys(warnings)))
+
+
+class _Head(Writer):
+    """Keeps the first rows, and counts all."""
+
+    def __init__(self, schema: Schema, most_rows: int) -> None:
+        self.schema, self.rows, self.total, self._most = schema, schema.empty(), 0, most_rows
+
+    def write(self, rows: pl.DataFrame) -> None:
+        more = rows.head(self._most - self.rows.height)
+        self.rows = pl.concat([self.rows, more], how="diagonal_relaxed")
+        self.total += rows.height
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.said: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.said.append(record.getMessage())
