@@ -7,6 +7,8 @@ from wakeline.core.errors import ConfigError, RunError, WakelineError
 
 if TYPE_CHECKING:
     from wakeline.analytic.frames import (
+        aggregate_points,
+        calculate_density,
         calculate_distance,
         calculate_field,
         calculate_motion_statistics,
@@ -19,12 +21,19 @@ if TYPE_CHECKING:
         drop_jumps,
         filter_by_expression,
         filter_by_geometry,
+        find_dwell_locations,
+        find_hot_spots,
+        find_point_clusters,
         geofence,
         join_features,
         merge,
         python,
+        reconstruct_tracks,
         reorder,
         select_fields,
+        summarize_attributes,
+        summarize_visits,
+        to_geopandas,
     )
     from wakeline.analytic.running import run
 
@@ -32,6 +41,8 @@ __all__ = [
     "ConfigError",
     "RunError",
     "WakelineError",
+    "aggregate_points",
+    "calculate_density",
     "calculate_distance",
     "calculate_field",
     "calculate_motion_statistics",
@@ -44,13 +55,20 @@ __all__ = [
     "drop_jumps",
     "filter_by_expression",
     "filter_by_geometry",
+    "find_dwell_locations",
+    "find_hot_spots",
+    "find_point_clusters",
     "geofence",
     "join_features",
     "merge",
     "python",
+    "reconstruct_tracks",
     "reorder",
     "run",
     "select_fields",
+    "summarize_attributes",
+    "summarize_visits",
+    "to_geopandas",
 ]
 
 

@@ -13,6 +13,7 @@ from wakeline.analytic.plan import Plan
 from wakeline.analytic.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.validation import validated
+from wakeline.connectors.extras import require
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.connector import Source, Table
 from wakeline.core.errors import ConfigError, RunError, under
@@ -23,6 +24,8 @@ from wakeline.formats.rows import from_frame, to_table
 from wakeline.geo.encode import to_wkb, to_wkt
 
 _ROWS, _RESULT, _WITH = "frame", "result", "with_"
+# Where a result has its geometry: the second if the first is a field of the user's.
+_GEOMETRY_FIELDS = ("geometry", "row_geometry")
 
 
 class FrameTool(Protocol):
@@ -36,6 +39,39 @@ class _FrameSource(Source):
 
     def load(self, needs: Set[Key]) -> Table:
         return to_table([from_frame(self.data, self)], self, needs)
+
+
+class _Located(StdoutOutput):
+    needs = frozenset({"position"})
+
+
+def to_geopandas(result: Any, /, step: str | None = None, **settings: Any) -> Any:
+    """A GeoDataFrame in WGS 84, of a frame, a data file or a batch analytic.
+
+    A frame or data file takes the settings of a source, such as `x` and `y`. An analytic, as a
+    YAML file or a mapping, is run without its outputs, and gives the rows of `step`, by default
+    its last.
+    """
+    is_yaml = isinstance(result, str | Path) and Path(result).suffix in (".yaml", ".yml")
+    if is_yaml or isinstance(result, Mapping):
+        if settings:
+            raise ConfigError("An analytic takes its settings in its own sources.", min(settings))
+        definition = Definition(result, offline=True)
+    else:
+        # Beside a tool's geometry, coordinates in fields are no longer the rows' own.
+        drawn = [name for name in _GEOMETRY_FIELDS if name in getattr(result, "columns", ())]
+        if drawn and not hasattr(result, "crs") and not settings.keys() & {"x", "geometry"}:
+            settings["geometry"] = drawn[-1]
+        plain = {"time": "none", **settings}
+        definition = Definition({"sources": {_ROWS: _source(_ROWS, result, plain)}})
+    if definition.is_live:
+        hint = "Move its feeds under `sources`, or convert a file that it wrote."
+        raise ConfigError("A live analytic has no end, so it has no result.", hint=hint)
+    definition.outputs = {_RESULT: _Located.model_validate({"from": step})}
+    rows, schema = _run(definition)
+    if not schema.has("position"):
+        raise ConfigError("These rows have no geometry.", hint="Name a `step` whose rows have.")
+    return _with_shapes(rows, schema)
 
 
 def frame_tool(kind: str) -> FrameTool:
@@ -57,7 +93,8 @@ def frame_tool(kind: str) -> FrameTool:
         elif with_ is not None:
             sources[_WITH], settings["with"] = _source(_WITH, with_, {}), _WITH
         steps = {kind: {"tool": kind, "from": names, **settings}}
-        rows, schema = _run({"sources": sources, "steps": steps})
+        outputs = {_RESULT: StdoutOutput()}
+        rows, schema = _run(Definition({"sources": sources, "steps": steps, "outputs": outputs}))
         first = frames[0]
         return _like(first["data"] if isinstance(first, Mapping) else first, rows, schema)
 
@@ -75,8 +112,7 @@ def _source(name: str, given: Any, reading: Mapping[str, Any]) -> Any:
         return validated(_FrameSource, settings, Path())
 
 
-def _run(analytic: Mapping[str, Any]) -> tuple[pl.DataFrame, Schema]:
-    definition = Definition({**analytic, "outputs": {_RESULT: StdoutOutput()}})
+def _run(definition: Definition) -> tuple[pl.DataFrame, Schema]:
     with reporting(definition) as reporter:
         plan = Plan(definition)
         run = Rehearsal(plan, plan.run_time)
@@ -92,19 +128,29 @@ def _run(analytic: Mapping[str, Any]) -> tuple[pl.DataFrame, Schema]:
 
 
 def _like(original: Any, rows: pl.DataFrame, schema: Schema) -> Any:
-    fields = conform(rows, schema.fields)
-    name = "geometry" if "geometry" not in fields or schema.keys.geometry else "row_geometry"
-    crs = getattr(original, "crs", None)
     if type(original).__module__.startswith("geopandas") and schema.has("position"):
-        import geopandas
-
-        shapes = geopandas.GeoSeries.from_wkb(to_wkb(rows).to_numpy(), crs=4326)
-        table = fields.to_pandas().assign(**{name: shapes.to_crs(crs) if crs else shapes})
-        return geopandas.GeoDataFrame(table, geometry=name)
+        shapes, crs = _with_shapes(rows, schema), getattr(original, "crs", None)
+        return shapes.to_crs(crs) if crs else shapes
+    fields = conform(rows, schema.fields)
     if schema.has("position") and not schema.geometry_in_fields:
-        fields = fields.with_columns(to_wkt(rows).alias(name))
+        fields = fields.with_columns(to_wkt(rows).alias(_geometry_field(schema)))
     is_pandas = type(original).__module__.startswith(("pandas", "geopandas"))
     return fields.to_pandas() if is_pandas else fields
+
+
+def _with_shapes(rows: pl.DataFrame, schema: Schema) -> Any:
+    require("geopandas", "pandas", "A GeoDataFrame")
+    import geopandas
+
+    name = _geometry_field(schema)
+    shapes = geopandas.GeoSeries.from_wkb(to_wkb(rows).to_numpy(), crs=4326)
+    table = conform(rows, schema.fields).to_pandas().assign(**{name: shapes})
+    return geopandas.GeoDataFrame(table, geometry=name)
+
+
+def _geometry_field(schema: Schema) -> str:
+    usual, other = _GEOMETRY_FIELDS
+    return other if usual in schema.fields and schema.keys.geometry != usual else usual
 
 
 geofence = frame_tool("geofence")
@@ -125,3 +171,11 @@ delay = frame_tool("delay")
 detect_gaps = frame_tool("detect_gaps")
 drop_jumps = frame_tool("drop_jumps")
 reorder = frame_tool("reorder")
+aggregate_points = frame_tool("aggregate_points")
+calculate_density = frame_tool("calculate_density")
+find_dwell_locations = frame_tool("find_dwell_locations")
+find_hot_spots = frame_tool("find_hot_spots")
+find_point_clusters = frame_tool("find_point_clusters")
+reconstruct_tracks = frame_tool("reconstruct_tracks")
+summarize_attributes = frame_tool("summarize_attributes")
+summarize_visits = frame_tool("summarize_visits")

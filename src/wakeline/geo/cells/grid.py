@@ -1,0 +1,111 @@
+"""What every grid can do. A cell is known by a number."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import shapely
+
+from wakeline.core.columns import SHAPE, X, Y
+from wakeline.core.kernel import Floats, Ints, ints
+from wakeline.geo.distance import LEAST_METRES_A_DEGREE
+from wakeline.geo.shapes import Geometries
+from wakeline.geo.space import chord, in_space
+
+# These bound the memory that one round takes.
+_PAIRS_AT_ONCE = 1_000_000
+_DRAWN_AT_ONCE = 100_000
+# As a share of the spacing: a lattice this fine misses no cell.
+_LATTICE = 0.4
+
+
+class Near(NamedTuple):
+    """Some of the cells that were asked about, each paired with the cells near it."""
+
+    homes: slice
+    # By pair, in rising order: a position within `homes`.
+    home: Ints
+    # By pair: a position in `cells`.
+    other: Ints
+    cells: Ints
+
+
+class Grid(ABC):
+    # Metres between the centres of neighbours, on average.
+    spacing: float
+
+    @abstractmethod
+    def locate(self, x: Floats, y: Floats) -> Ints:
+        """The cell of each position."""
+
+    @abstractmethod
+    def centres(self, cells: Ints) -> tuple[Floats, Floats]: ...
+
+    @abstractmethod
+    def areas(self, cells: Ints) -> Floats:
+        """In square metres."""
+
+    @abstractmethod
+    def names(self, cells: Ints) -> pl.Series: ...
+
+    @abstractmethod
+    def _outlines(self, cells: Ints) -> Geometries: ...
+
+    @abstractmethod
+    def _candidates(self, cells: Ints, metres: float) -> tuple[Ints, Ints]:
+        """Pairs of a position in `cells` and a cell, among which are all that are near."""
+
+    def geometry(self, cells: Ints) -> pl.DataFrame:
+        """The cells' hidden position columns."""
+        each, back = distinct(cells)
+        shapes = [
+            pl.Series(shapely.to_wkb(self._outlines(each[at : at + _DRAWN_AT_ONCE])).tolist())
+            for at in range(0, len(each), _DRAWN_AT_ONCE)
+        ]
+        x, y = self.centres(each)
+        return pl.DataFrame({X: x, Y: y, SHAPE: pl.concat(shapes)}).gather(back)
+
+    def near(self, cells: Ints, metres: float) -> Iterator[Near]:
+        """For each cell, those whose centres are within `metres` of its own, itself included."""
+        at_once = max(int(_PAIRS_AT_ONCE / (2 * metres / self.spacing + 2) ** 2), 1)
+        for start in range(0, len(cells), at_once):
+            homes = slice(start, start + at_once)
+            home, candidates = self._candidates(cells[homes], metres)
+            others, other = distinct(candidates)
+            gaps = in_space(*self.centres(cells[homes])).take(home, axis=0)
+            gaps -= in_space(*self.centres(others)).take(other, axis=0)
+            is_near = np.einsum("ij,ij->i", gaps, gaps) <= chord(metres) ** 2
+            yield Near(homes, home[is_near], other[is_near], others)
+
+    def around(self, cells: Ints, metres: float) -> Ints:
+        """All cells that are near any of these, in order."""
+        found = [np.unique(near.cells[near.other]) for near in self.near(cells, metres)]
+        return np.unique(np.concatenate([cells, *found]))
+
+    def count_in_boxes(self, boxes: Floats) -> float:
+        """About how many cells lie in rows of west, south, east and north."""
+        west, south, east, north = np.radians(boxes).T
+        steradians = ((east - west) * (np.sin(north) - np.sin(south))).sum()
+        return float(steradians * (np.degrees(LEAST_METRES_A_DEGREE) / self.spacing) ** 2)
+
+    def in_box(self, west: float, south: float, east: float, north: float) -> Iterator[Ints]:
+        """Cells, some of them twice, among which are all whose centres lie in a box."""
+        step = _LATTICE * self.spacing / LEAST_METRES_A_DEGREE
+        parallels = np.linspace(south, north, int((north - south) / step) + 2)
+        at_once = max(int(_PAIRS_AT_ONCE / ((east - west) / step + 2)), 1)
+        for start in range(0, len(parallels), at_once):
+            y = parallels[start : start + at_once]
+            widest = np.cos(np.radians(y)).max()
+            x = np.linspace(west, east, int((east - west) * widest / step) + 2)
+            yield np.unique(self.locate(np.tile(x, len(y)), np.repeat(y, len(x))))
+
+
+def distinct(numbers: Ints) -> tuple[Ints, Ints]:
+    """The different numbers in order, and where among them each of the given ones is."""
+    given = pl.Series(numbers)
+    each = given.unique().sort()
+    # Hashing beats NumPy's sort several times over where most numbers are repeats.
+    places = given.replace_strict(each, pl.int_range(len(each), eager=True), return_dtype=pl.Int64)
+    return ints(each), ints(places)

@@ -1,0 +1,1 @@
+"""What the batch tools share, and their loops."""

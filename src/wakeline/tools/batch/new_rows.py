@@ -1,0 +1,78 @@
+"""The rows that a batch tool makes: some of the user's fields, its own, and new keys."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from wakeline.core.columns import END_TIME, INSTANT, TIME, TRACK, is_hidden
+from wakeline.core.errors import under
+from wakeline.core.kernel import Ints
+from wakeline.core.schema import KeyFields, Schema
+from wakeline.core.units import SECOND
+from wakeline.tools.parts.results import Results
+
+START, END = "start_time", "end_time"
+SPAN: Mapping[str, pl.DataType] = {START: INSTANT, END: INSTANT}
+SPAN_AND_DURATION: Mapping[str, pl.DataType] = {**SPAN, "duration_s": pl.Float64()}
+# Shows the track of rows that have no field for it.
+_TRACK_FIELD = "track"
+
+
+class NewRows:
+    def __init__(
+        self,
+        own: Schema,
+        carried: Mapping[str, pl.DataType],
+        added: Mapping[str, pl.DataType],
+        prefix: str,
+    ) -> None:
+        """`carried` has the fields and the hidden columns that keep their names.
+
+        If START and END are added, they are the rows' key times.
+        """
+        keys = KeyFields()
+        self._names_track = TRACK in carried and not own.keys.track
+        if self._names_track:
+            added = {_TRACK_FIELD: pl.String(), **added}
+        if TRACK in carried:
+            keys = replace(keys, track=own.keys.track or (prefix + _TRACK_FIELD,))
+        if START in added:
+            keys = replace(keys, time=(prefix + START,), end_time=(prefix + END,))
+            carried = {**carried, TIME: pl.Int64(), END_TIME: pl.Int64()}
+        self._results = Results(Schema(carried, keys), added, prefix)
+        hidden_last = sorted(self._results.schema.columns.items(), key=lambda c: is_hidden(c[0]))
+        self.schema = replace(self._results.schema, columns=dict(hidden_last))
+
+    def make(self, carried: pl.DataFrame, added: Mapping[str, pl.Series]) -> pl.DataFrame:
+        """The rows, with any other columns that `carried` has after theirs."""
+        if self._names_track:
+            added = {_TRACK_FIELD: carried[TRACK], **added}
+        if START in added:
+            times = {TIME: added[START].cast(pl.Int64), END_TIME: added[END].cast(pl.Int64)}
+            carried = carried.with_columns(**times)
+        rows = self._results.add(carried, added)
+        return picked(rows, [*self.schema.columns, *filter(is_hidden, carried.columns)])
+
+
+def span(start: Ints | pl.Series, end: Ints | pl.Series) -> dict[str, pl.Series]:
+    return {START: pl.Series(start).cast(INSTANT), END: pl.Series(end).cast(INSTANT)}
+
+
+def span_and_duration(start: Ints, end: Ints) -> dict[str, pl.Series]:
+    return {**span(start, end), "duration_s": pl.Series((end - start) / SECOND)}
+
+
+def picked(rows: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """Unlike `select`, this reads no name as a pattern, and takes a name only once."""
+    return pl.DataFrame(rows[name] for name in dict.fromkeys(names))
+
+
+def types_of(schema: Schema, names: Sequence[str], setting: str) -> dict[str, pl.DataType]:
+    with under(setting):
+        return {name: schema.type_of(name) for name in names}
+
+
+def track_columns(schema: Schema) -> dict[str, pl.DataType]:
+    """What says whose track a row is in."""
+    return {name: schema.columns[name] for name in (*schema.keys.track, TRACK)}

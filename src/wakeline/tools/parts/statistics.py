@@ -1,0 +1,134 @@
+"""The `summarize` setting: statistics of groups of rows, which may be worked out in parts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from wakeline.core.columns import HIDDEN
+from wakeline.core.component import FieldName, OneOrMore
+from wakeline.core.errors import ConfigError, under
+from wakeline.core.kernel import Floats, floats, ints
+from wakeline.core.schema import Schema, type_name
+from wakeline.tools.parts.sums import group_sums, product, variance
+
+Statistic = Literal["sum", "mean", "min", "max", "range", "stddev", "variance"]
+Statistics = dict[FieldName, OneOrMore[Statistic]]
+
+# The name of a column of partial results starts with how they are merged.
+ADDED, LEAST, MOST, HIGH, LOW = (
+    f"{HIDDEN}{way}:" for way in ("added", "least", "most", "high", "low")
+)
+COUNT = f"{ADDED}rows"
+_MEMBERS = f"{HIDDEN}members"
+
+
+def merged(partials: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
+    """One row of partial results for each group, in no order."""
+    ways = {ADDED: pl.Expr.sum, LEAST: pl.Expr.min, MOST: pl.Expr.max}
+    wanted = [
+        way(pl.nth(number))
+        for number, name in enumerate(partials.columns)
+        for start, way in ways.items()
+        if name.startswith(start)
+    ]
+    highs = [name for name in partials.columns if name.startswith(HIGH)]
+    rows = partials
+    if highs:
+        rows = rows.with_columns(pl.int_range(pl.len()).alias(_MEMBERS))
+        wanted.append(pl.col(_MEMBERS).implode())
+    groups = rows.group_by(keys).agg(wanted) if keys else rows.select(wanted)
+    for high in highs:
+        low, members = high.replace(HIGH, LOW, 1), groups[_MEMBERS]
+        sums = group_sums(
+            floats(rows[high]),
+            floats(rows[low]),
+            ints(members.explode().drop_nulls()),
+            ints(members.list.len()),
+        )
+        groups = groups.with_columns(pl.Series(high, sums[0]), pl.Series(low, sums[1]))
+    return groups.select(partials.columns)
+
+
+class Summary:
+    def __init__(self, wanted: Mapping[str, Sequence[Statistic]], schema: Schema) -> None:
+        self._fields = []
+        for name, chosen in wanted.items():
+            with under("summarize", name):
+                self._fields.append(_Summarized(name, schema.type_of(name), chosen))
+        nothing = pl.DataFrame(self.partials(schema.empty()))
+        self.kinds = {name: values.dtype for name, values in self.results(nothing).items()}
+
+    def partials(self, rows: pl.DataFrame) -> dict[str, pl.Series]:
+        """Partial results that each stand for one row."""
+        found = {COUNT: pl.ones(rows.height, pl.Int64, eager=True)}
+        for field in self._fields:
+            found |= field.partials(rows[field.name])
+        return found
+
+    def results(self, groups: pl.DataFrame) -> dict[str, pl.Series]:
+        """By the name of its field, each statistic of merged partial results."""
+        return {
+            f"{statistic}_{field.name}": field.result(statistic, groups)
+            for field in self._fields
+            for statistic in field.chosen
+        }
+
+
+class _Summarized:
+    """One field. Its nulls are left out."""
+
+    def __init__(self, name: str, kind: pl.DataType, chosen: Sequence[Statistic]) -> None:
+        self.name, self.chosen, self._kind = name, dict.fromkeys(chosen).keys(), kind
+        self._count, self._whole = f"{ADDED}count:{name}", f"{ADDED}sum:{name}"
+        self._least, self._most = f"{LEAST}value:{name}", f"{MOST}value:{name}"
+        if kind.is_numeric():
+            self._kind = pl.Int64() if kind.is_integer() else pl.Float64()
+        elif unfit := [each for each in chosen if each not in ("min", "max") or kind.is_nested()]:
+            raise ConfigError(f"'{name}' is {type_name(kind)}, which has no {unfit[0]}.")
+
+    def partials(self, values: pl.Series) -> dict[str, pl.Series]:
+        values, found = values.cast(self._kind, strict=False), {}
+        if self._kind.is_float():
+            values = _finite(values)
+        if self.chosen - {"sum", "mean"}:
+            found |= {self._least: values, self._most: values}
+        if self.chosen - {"min", "max", "range"}:
+            found[self._count] = values.is_not_null().cast(pl.Int64)
+            numbers = floats(values.fill_null(0))
+            sums = {"sum": (numbers, np.zeros(len(numbers)))}
+            if self.chosen & {"stddev", "variance"}:
+                with np.errstate(all="ignore"):
+                    sums["squares"] = product(numbers, numbers)
+            for what, (high, low) in sums.items():
+                found[f"{HIGH}{what}:{self.name}"] = pl.Series(high)
+                found[f"{LOW}{what}:{self.name}"] = pl.Series(low)
+        if "sum" in self.chosen and self._kind.is_integer():
+            found[self._whole] = values
+        return found
+
+    def result(self, statistic: Statistic, groups: pl.DataFrame) -> pl.Series:
+        if statistic in ("min", "max"):
+            return groups[self._least if statistic == "min" else self._most]
+        if statistic == "range":
+            return groups[self._most] - groups[self._least]
+        count, total = groups[self._count], self._sum("sum", groups)
+        if statistic == "sum":
+            whole = groups[self._whole] if self._kind.is_integer() else _finite(pl.Series(total[0]))
+            return whole.set(count == 0, None)
+        with np.errstate(all="ignore"):
+            if statistic == "mean":
+                return _finite(pl.Series(total[0] / floats(count)))
+            spread = pl.Series(variance(floats(count), total, self._sum("squares", groups)))
+        all_equal = (groups[self._least] == groups[self._most]) & (count > 1)
+        spread = _finite(spread.set(all_equal, 0.0))
+        return spread if statistic == "variance" else spread.sqrt()
+
+    def _sum(self, what: str, groups: pl.DataFrame) -> tuple[Floats, Floats]:
+        high, low = (floats(groups[f"{part}{what}:{self.name}"]) for part in (HIGH, LOW))
+        return high, low
+
+
+def _finite(values: pl.Series) -> pl.Series:
+    return values.set(~values.is_finite(), None)

@@ -1,0 +1,74 @@
+"""Small frames for the batch tools, with times as seconds after START."""
+
+from datetime import timedelta
+
+import numpy as np
+import polars as pl
+import pyproj
+import shapely
+
+from tests.harness import START
+
+GEOD = pyproj.Geod(ellps="WGS84")
+PLACE = {"x": "lon", "y": "lat"}
+KEYS = {"track": "id", "time": "t", **PLACE}
+# A city, the antimeridian, and a pole.
+CENTRES = [(10.0, 50.0), (180.0, -17.0), (25.0, 89.9995)]
+
+
+def at(seconds):
+    return START + timedelta(seconds=float(seconds))
+
+
+def track(*rows, name="a", **fields):
+    """Rows of seconds, longitude and latitude."""
+    times, lon, lat = zip(*rows, strict=True)
+    positions = {"lon": pl.Series(lon, dtype=float), "lat": pl.Series(lat, dtype=float)}
+    return pl.DataFrame({"id": name, "t": [at(each) for each in times], **positions, **fields})
+
+
+def moved(centre, east, north):
+    """The positions so many metres from a centre."""
+    east, north = np.broadcast_arrays(np.asarray(east, float), np.asarray(north, float))
+    x, y = (np.full(east.shape, each) for each in centre)
+    return GEOD.fwd(x, y, np.degrees(np.arctan2(east, north)), np.hypot(east, north))[:2]
+
+
+def points(centre, east, north, **fields):
+    lon, lat = moved(centre, east, north)
+    return pl.DataFrame({"lon": lon, "lat": lat, **fields})
+
+
+def wandering(seed, centre, count=600):
+    """Shuffled tracks that drive and rest in turn, with some equal times and lost positions."""
+    random = np.random.default_rng(seed)
+    frames = []
+    for name in "abc":
+        pace = np.repeat(random.choice([2, 12, 90], count // 20), 20)
+        east, north = np.cumsum(random.normal(size=(2, count)) * pace, axis=1)
+        seconds = np.cumsum(random.choice([0, 20, 45, 1200], count, p=[0.03, 0.6, 0.35, 0.02]))
+        rows = points(centre, east, north, id=name, t=[at(each) for each in seconds])
+        lost = pl.Series(random.random(count) < 0.03)
+        value = pl.Series("v", random.normal(size=count)).set(lost.reverse(), None)
+        frames.append(rows.with_columns(rows["lon"].set(lost, None), value))
+    return pl.concat(frames).sample(fraction=1, shuffle=True, seed=seed)
+
+
+def in_order(rows):
+    """Each track's rows that have a position, as dicts."""
+    ordered = rows.drop_nulls("lon").sort("id", "t", maintain_order=True)
+    return [each.to_dicts() for each in ordered.partition_by("id")]
+
+
+def metres(one, other):
+    return GEOD.inv(one["lon"], one["lat"], other["lon"], other["lat"])[2]
+
+
+def all_distances(lon, lat, other_lon, other_lat):
+    """A row for each of the first positions, and a column for each of the others."""
+    first = (np.asarray(each)[:, None] for each in (lon, lat))
+    return GEOD.inv(*np.broadcast_arrays(*first, np.asarray(other_lon), np.asarray(other_lat)))[2]
+
+
+def shapes_of(result):
+    return shapely.from_wkt(result["geometry"].to_list())
