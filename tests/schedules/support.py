@@ -1,6 +1,7 @@
 """A workspace's folder, and a scheduler on a clock that only a test moves."""
 
 import json
+from contextlib import closing
 from datetime import timedelta
 
 import polars as pl
@@ -9,6 +10,7 @@ import wakeline
 from tests.harness import SQUARE, START, VANS, as_sent, zones
 from wakeline.core.folders import STATE
 from wakeline.core.units import SECOND, to_instant
+from wakeline.store.layers import Layers, Query
 from wakeline.workspace.runs import RUNS_FILE, RunHistory
 from wakeline.workspace.scheduler import Scheduler
 
@@ -43,6 +45,10 @@ class Folder:
         return wakeline.run(
             self.file, at=START + timedelta(seconds=at) if is_seconds else at, **options
         )
+
+    def layer(self, name):
+        with closing(Layers(self.root / "layers")) as layers:
+            return layers.open(name).select(Query())
 
     def rows(self, name="out.jsonl"):
         path = self.root / name

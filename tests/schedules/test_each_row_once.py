@@ -15,19 +15,14 @@ from wakeline.connectors.file.run_files import RunFiles
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.core.occasion import iso, parse_time
 from wakeline.core.units import SECOND, to_datetime
-from wakeline.store.layers import Layers, Query
 from wakeline.workspace.status import Problem
 
 FILE = {"type": "file", "path": "../out.jsonl"}
 LAYER = {"type": "layer", "name": "copy", "write": "append"}
 
 
-def in_layer(folder, name="copy"):
-    layers = Layers(folder.root / "layers")
-    try:
-        return sorted(layers.open(name).select(Query())["v"])
-    finally:
-        layers.close()
+def in_layer(folder):
+    return sorted(folder.layer("copy")["v"])
 
 
 def test_through_every_schedule_and_mishap(folder, server, receiver):
@@ -107,6 +102,22 @@ def test_an_output_that_is_down_loses_nothing_and_holds_up_no_other(folder, rece
     assert (
         json.loads(receiver.requests[0].body)[0]["event_id"] == receiver.received()[0]["event_id"]
     )
+
+
+@pytest.mark.parametrize(("rows", "where"), [(3, "true"), (150, "v > 0")])
+def test_a_broken_step_fails_the_run_and_its_rows_come_again(folder, rows, where):
+    steps = {
+        "some": {"tool": "filter_by_expression", "where": where},
+        "own": {"tool": "python", "function": "rules:score"},
+    }
+    folder.write(steps=steps)
+    folder.store(*(van(number, v=number) for number in range(rows)))
+    rules = folder.file.with_name("rules.py")
+    rules.write_text("def score(rows): return 1 / 0 if len(rows) else rows")
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        folder.run()
+    rules.write_text("def score(rows): return rows")
+    assert (folder.run().read, folder.rows()[-1]["v"]) == (rows, rows - 1)
 
 
 def test_a_table_is_added_to_or_replaced(folder, postgis):

@@ -9,6 +9,7 @@ from tests.harness import START, VANS, as_sent, column, van
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.testing import run_tests
 from wakeline.analytic.wiring import Wiring
+from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Occasion, parse_time
 
@@ -83,6 +84,22 @@ def test_a_rerun_corrects_its_period_in_a_table(folder, postgis):
     with pytest.raises((ConfigError, RunError), match="period"):
         run(3, 0, {"moved": moved})
     assert values() == [0, 102, 3]
+
+
+def test_daily_totals_in_a_layer_have_no_hole_and_no_repeat(folder):
+    folder.store(*(van(hour * 3600) for hour in range(-12, 6 * 24, 6)))
+    folder.write(
+        schedule={"at": "02:00"},
+        sources={"vans": {"type": "layer", "name": "vans", "period": "1 d"}},
+        steps={"cells": {"tool": "aggregate_points", "h3": 5, "every": "1 d"}},
+        outputs={"totals": {"type": "layer", "name": "totals", "write": "replace_period"}},
+    )
+    folder.run("2026-01-16T02:00Z")
+    folder.run("2026-01-19T02:00Z")
+    folder.store(van(DAY + 1))
+    folder.run("2026-01-17T02:00Z", rerun=True)
+    folder.run("2026-01-20T02:00Z")
+    assert folder.layer("totals").sort(TIME)["count"].to_list() == [4, 5, 4, 4, 4]
 
 
 def test_a_test_runs_at_its_first_time(folder):

@@ -160,11 +160,12 @@ class Definition:
         if not self.is_live:
             return
         checked_schedule(self.schedule, is_live=True)
-        for key in (*periods.values(), *(("sources", n, "new_rows_only") for n in self.growing)):
-            raise ConfigError("This works only in a batch analytic, which has no feed.", *key)
-        for dated in self._dated:
-            hint = "For a file a day, use `roll: 1 d`." if dated[0] == "outputs" else ""
-            raise ConfigError("Only a batch analytic has a run time.", *dated, hint=hint)
+        if keys := [*periods.values(), *(("sources", n, "new_rows_only") for n in self.growing)]:
+            raise ConfigError("This works only in a batch analytic, which has no feed.", *keys[0])
+        if self._dated:
+            key = self._dated[0]
+            hint = "For a file a day, use `roll: 1 d`." if key[::2] == ("outputs", "path") else ""
+            raise ConfigError("Only a batch analytic has a run time.", *key, hint=hint)
 
     def _carry_over(self, written: Mapping[str, Any]) -> None:
         self.occasion = replace(self.occasion, carries_state=True)

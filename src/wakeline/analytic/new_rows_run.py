@@ -45,8 +45,7 @@ def run_new_rows(setup: Setup, kept_in: Path, *, fresh: bool) -> Counts:
         store = stack.enter_context(closing(Checkpoints(setup.folder)))
         cursors = _Cursors(setup.definition.growing, None if fresh else store.note(_CURSORS))
         since = {name: partial(cursors.since, name) for name in setup.definition.growing}
-        plan = Plan(setup.definition, since=since)
-        plan.wiring.check_read_once(plan.flowing)
+        plan = Plan(setup.definition, given=since)
         graph = plan.graph({})
         outlets = _Outlets(setup, graph, store, stack)
         if fresh:

@@ -109,8 +109,10 @@ def _outputs(definition: Definition, *, dry_run: bool) -> Mapping[str, Output]:
 def _run_batch(setup: Setup) -> Counts:
     definition = setup.definition
     if definition.spans and (missed := first_missed(definition.schedule, definition.occasion)):
-        what = "covers their periods too" if definition.catches_up_from else "covers only its own"
-        log.warning("Runs were missed from %s on. This one %s.", iso(missed), what)
+        remedy = "`wakeline run --at` makes up for each."
+        if definition.catches_up_from:
+            remedy = "This one covers their periods too."
+        log.warning("Runs were missed from %s on. %s", iso(missed), remedy)
     try:
         counts = run_to_end(setup)
     except StillQueuedError:

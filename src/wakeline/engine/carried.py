@@ -55,6 +55,8 @@ class _CarriedFlow(Flow):
         self._downtime: dict[str, int] = clock.get("downtime", {})
         super().__init__(_without_holds(graph), store.database, self._before, clock.get("rows", 0))
         self._journal = Journal(self, store, self._before, self._downtime)
+        # Its state is on disk, but it steps as a batch run does: a broken step fails the run.
+        self._database = None
 
     def framed(self, batches: Generator[Arrivals, None, None]) -> Iterator[Arrivals]:
         """The first step tests tracks against edited fences, and the last fires what is due."""
