@@ -16,6 +16,8 @@ from wakeline.formats.rows import FeedReader, from_frame
 _METRES_A_DEGREE = 111_195
 # The share of each round that a van spends parked at its stop.
 _PARKED = 0.2
+# Each way, across the town.
+_STREETS = 24
 _MOST_ROWS_AT_ONCE = 100_000
 
 
@@ -67,7 +69,8 @@ class SimulatorFeed(GeneratedFeed):
         round_s = self.extent * 2 / 3 / self.speed / (1 - _PARKED)
         rounds, share = np.divmod(times / SECOND / round_s + self._random(vans, 0), 1)
         stop = rounds.astype(np.int64) * 2 + 1
-        east, north, to_east, to_north = (self._random(vans, stop + n) - 0.5 for n in range(4))
+        corners = (np.floor(self._random(vans, stop + n) * _STREETS) for n in range(4))
+        east, north, to_east, to_north = ((each + 0.5) / _STREETS - 0.5 for each in corners)
         along, across = abs(to_east - east), abs(to_north - north)
         driven = np.minimum(share / (1 - _PARKED), 1) * (along + across)
         east += np.sign(to_east - east) * np.minimum(driven, along)

@@ -75,11 +75,7 @@ class Checkpoints:
         return [name for (name,) in self.database.run("SELECT DISTINCT name FROM state")]
 
     def state(self, name: str) -> Iterator[pl.DataFrame]:
-        """The tables under a name, newest first."""
-        query = "SELECT number FROM state WHERE name = ? ORDER BY number DESC"
-        for (number,) in self.database.run(query, name):
-            ((blob,),) = self.database.run("SELECT arrow FROM state WHERE number = ?", number)
-            yield from_blob(blob)
+        return saved_tables(self.database, name)
 
     def whole_state(self, name: str) -> pl.DataFrame | None:
         tables = list(self.state(name))
@@ -106,6 +102,14 @@ class Checkpoints:
             if name not in but:
                 self.database.run("DELETE FROM keys WHERE name = ?", name)
         self.set_note("steps with keys", list(but))
+
+
+def saved_tables(database: Database, name: str) -> Iterator[pl.DataFrame]:
+    """The tables of state under a name, newest first."""
+    query = "SELECT number FROM state WHERE name = ? ORDER BY number DESC"
+    for (number,) in database.run(query, name):
+        ((blob,),) = database.run("SELECT arrow FROM state WHERE number = ?", number)
+        yield from_blob(blob)
 
 
 def _only_process(folder: Path) -> ExitStack:

@@ -1,0 +1,43 @@
+"""`wakeline demo`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlencode
+
+import typer
+
+from wakeline.cli.serve import DEFAULT_PORT, Port
+
+if TYPE_CHECKING:
+    from wakeline.workspace.workspace import Workspace
+
+
+def demo_command(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[DIR]", help="Keep the workspace here.", show_default="a temporary folder"
+        ),
+    ] = None,
+    port: Port = DEFAULT_PORT,
+) -> None:
+    """Serve a ready workspace with a simulated fleet. It needs no network."""
+    from wakeline.server.serve import serve
+    from wakeline.workspace.demo import lay_out
+
+    def greeting(url: str, workspace: "Workspace") -> str:
+        print(
+            f"{url}/?{urlencode({'token': workspace.secrets.token.get_secret_value()})}", flush=True
+        )
+        fate = "" if folder else ", which is deleted at the end"
+        return (
+            "Open that address to see the demo. Ctrl+C stops it.\n"
+            f"Its feeds, sources and analytics are in {workspace.root}{fate}."
+        )
+
+    with ExitStack() as stack:
+        root = folder or Path(stack.enter_context(TemporaryDirectory(prefix="wakeline-demo-")))
+        lay_out(root)
+        serve(root, "127.0.0.1", port, greeting)

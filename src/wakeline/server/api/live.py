@@ -1,0 +1,208 @@
+"""What the live map shows: tracks, events, open incidents, and one track's past."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import polars as pl
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import JsonValue
+
+from wakeline.core.columns import INSTANT, TIME, X, Y, is_hidden
+from wakeline.core.units import to_datetime
+from wakeline.formats.encoders.fields import convert
+from wakeline.formats.encoders.values import as_cell
+from wakeline.server.access import CurrentWorkspace
+from wakeline.workspace.activity.overview import Overview
+from wakeline.workspace.activity.steps import EventKind
+from wakeline.workspace.errors import NoSuchItemError
+from wakeline.workspace.status import Report
+
+router = APIRouter(prefix="/api/live", tags=["live"])
+
+Cursor = Annotated[str, Query(max_length=4000, description="From the previous reply, if any.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+
+async def _overview(request: Request, workspace: CurrentWorkspace) -> Overview:
+    if not hasattr(request.app.state, "overview"):
+        request.app.state.overview = Overview(workspace)
+    overview: Overview = request.app.state.overview
+    return overview
+
+
+CurrentOverview = Annotated[Overview, Depends(_overview)]
+
+
+class Path(Report):
+    """Positions, as lists of one length."""
+
+    time: list[int]
+    """Milliseconds since 1970."""
+    x: list[float]
+    y: list[float]
+
+
+class FeedTracks(Path):
+    """New positions. Each track's are together, oldest first."""
+
+    feed: str
+    is_whole: bool
+    """Whether they replace all that was sent before."""
+    count: int
+    """How many tracks the feed has now."""
+    track: list[str]
+    heading: list[int | None]
+    """Degrees from north; null until the track has moved."""
+
+
+class TrackNews(Report):
+    cursor: str
+    feeds: list[FeedTracks]
+
+
+class Raised(Report):
+    analytic: str
+    step: str
+    track: str
+
+
+class LiveEvent(Raised):
+    id: str
+    feeds: list[str]
+    """Where the track may come from."""
+    kind: EventKind
+    event: Literal["enter", "exit", "found", "lost", "dwell", "started", "ended"]
+    cause: str | None
+    time: datetime
+    fence: str | None
+    """Its name. Of an `enter` or `exit` filter, the name of all its fences' source."""
+    duration_s: float | None
+    x: float | None
+    y: float | None
+
+
+class EventNews(Report):
+    cursor: str
+    events: list[LiveEvent]
+    """Newest first."""
+
+
+class OpenIncident(Raised):
+    feeds: list[str]
+    start: datetime
+
+
+class OpenIncidents(Report):
+    count: int
+    incidents: list[OpenIncident]
+    """The newest."""
+
+
+class TrackRow(Report):
+    time: datetime
+    fields: dict[str, JsonValue]
+
+
+class Visit(Report):
+    analytic: str
+    step: str
+    fence_id: str
+    fence: str
+    start: datetime
+    end: datetime | None
+    """Null while it is open, or if the step does not emit the event that ended it."""
+    is_open: bool
+
+
+class TrackHistory(Path):
+    layer: str | None
+    """The layer that was read besides the feed's log."""
+    has_more: bool
+    """Whether earlier positions may have been left out."""
+
+
+@router.get("/tracks")
+def get_tracks(overview: CurrentOverview, cursor: Cursor = "") -> TrackNews:
+    """Where each feed's tracks are and have just been. With a cursor, only what is new."""
+    news, cursor = overview.news(cursor)
+    feeds = [
+        FeedTracks(feed=name, is_whole=is_whole, count=count, **_lists(positions))
+        for name, is_whole, count, positions in news
+    ]
+    return TrackNews(cursor=cursor, feeds=feeds)
+
+
+@router.get("/events")
+def get_events(overview: CurrentOverview, cursor: Cursor = "", limit: Limit = 200) -> EventNews:
+    """The newest events of live analytics. With a cursor, only those since."""
+    marks = (mark.partition(".") for mark in cursor.split("-"))
+    seen = {identity: int(n) for identity, _, n in marks if n.isdecimal() and len(n) < 18}
+    reached, frames, feeds = [], [], {}
+    for name, activity in overview.activities():
+        rows, last = activity.events(seen.get(activity.identity, 0), limit)
+        identity = pl.format("{}.{}", pl.lit(activity.identity), "number")
+        frames.append(rows.with_columns(analytic=pl.lit(name), id=identity))
+        reached.append(f"{activity.identity}.{last}")
+        feeds[name] = activity.feeds
+    events = [
+        LiveEvent(**row, feeds=feeds[row["analytic"]].get(row["step"], []))
+        for row in _newest(frames, "raised", limit)
+    ]
+    return EventNews(cursor="-".join(reached), events=events)
+
+
+@router.get("/incidents")
+def get_open_incidents(
+    overview: CurrentOverview, track: str | None = None, limit: Limit = 200
+) -> OpenIncidents:
+    """Those of `detect_incidents` steps. Stopping an analytic closes none."""
+    frames, feeds = [], {}
+    for name, activity in overview.activities():
+        rows = activity.open_incidents().with_columns(analytic=pl.lit(name))
+        frames.append(rows if track is None else rows.filter(track=track))
+        feeds[name] = activity.feeds
+    incidents = [
+        OpenIncident(**row, feeds=feeds[row["analytic"]][row["step"]])
+        for row in _newest(frames, "start", limit)
+    ]
+    return OpenIncidents(count=sum(map(len, frames)), incidents=incidents)
+
+
+@router.get("/track")
+def get_track(feed: str, track: str, overview: CurrentOverview) -> TrackRow:
+    """A track's latest row."""
+    if (row := overview.latest_row(feed, track)).is_empty():
+        raise NoSuchItemError(f"The feed '{feed}' has sent no row of '{track}' lately.")
+    fields = pl.DataFrame([column for column in row if not is_hidden(column.name)])
+    return TrackRow(time=to_datetime(row[TIME][0]), fields=convert(fields, as_cell).to_dicts()[0])
+
+
+@router.get("/track/visits")
+def get_visits(feed: str, track: str, overview: CurrentOverview, limit: Limit = 100) -> list[Visit]:
+    """A track's recent visits to the fences of `geofence` steps, newest first."""
+    return [Visit(**row) for row in _newest(list(overview.visits(feed, track)), "start", limit)]
+
+
+@router.get("/track/history")
+def get_history(
+    feed: str,
+    track: str,
+    overview: CurrentOverview,
+    limit: Annotated[int, Query(ge=1, le=50_000)] = 5_000,
+) -> TrackHistory:
+    """A track's latest positions, oldest first: as many as are found within a few seconds."""
+    path, layer, has_more = overview.history(feed, track, limit)
+    lists = _lists(path.select(time=TIME, x=X, y=Y))
+    return TrackHistory(layer=layer, has_more=has_more, **lists)
+
+
+def _lists(positions: pl.DataFrame) -> dict[str, Any]:
+    brief = positions.with_columns(pl.col("time") // 1000, pl.col("x", "y").round(6))
+    return brief.to_dict(as_series=False)
+
+
+def _newest(frames: list[pl.DataFrame], by: str, limit: int) -> list[dict[str, Any]]:
+    if not frames:
+        return []
+    rows = pl.concat(frames).sort(by, maintain_order=True).tail(limit).reverse()
+    return rows.with_columns(pl.col("^(time|start|end)$").cast(INSTANT)).to_dicts()

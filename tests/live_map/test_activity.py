@@ -1,0 +1,174 @@
+"""What a live analytic notes for the map, held against what its steps emit."""
+
+import random
+import time
+from functools import partial
+
+import polars as pl
+import pytest
+
+from tests.harness import IN_NEIGHBOUR, IN_SQUARE, NEIGHBOUR, SQUARE, START, Live, van, zones
+from wakeline.analytic import rehearsal
+from wakeline.core.errors import DiskFullError
+from wakeline.core.units import SECOND, to_instant
+from wakeline.engine.live import LiveRun
+from wakeline.workspace.activity import Activity, Recorder
+from wakeline.workspace.activity.logs import EVENTS, Logs
+
+ZONES = {"zones": zones({"name": "square", "shape": SQUARE}, {"name": "next", "shape": NEIGHBOUR})}
+FAST = {"tool": "detect_incidents", "open": "v > 10"}
+VISITS = {"tool": "geofence", "with": "zones"}
+
+
+class Recorded(Live):
+    """The harness, with a recorder in each life of the engine."""
+
+    def __init__(self, monkeypatch, steps, sources=None):
+        self.is_recording, self.failures = True, 0
+        monkeypatch.setattr(rehearsal, "LiveRun", partial(LiveRun, watcher=self))
+        restart = rehearsal.Rehearsal.restart
+
+        def with_recorder(run, after=0):
+            if run._live:
+                run._live.save_clock()
+            run._live, self.store = None, run.store
+            self._recorder = Recorder(run.store.database, run.plan.definition)
+            restart(run, after)
+
+        monkeypatch.setattr(rehearsal.Rehearsal, "restart", with_recorder)
+        super().__init__(steps, sources, now=1000)
+
+    def saving(self, passed, schemas):
+        if self.is_recording:
+            self._recorder.record(passed, schemas)
+        if self.failures:
+            self.failures -= 1
+            raise DiskFullError("The disk is full.")
+
+    def saved(self, passed, schemas):
+        pass
+
+    @property
+    def activity(self):
+        return Activity(Logs(self.store.database))
+
+    def events(self, *names):
+        return self.activity.events(0, 1000)[0].select(*names).rows()
+
+    def incidents(self):
+        return sorted(self.activity.open_incidents().select("track", seconds("start")).rows())
+
+    def visits(self):
+        visits = self.activity.visits("analytic/vans", "a", time.monotonic() + 60)
+        return visits.sort("start").select("fence", seconds("start", "end"), "is_open").rows()
+
+
+def seconds(*names):
+    return (pl.col(*names) - to_instant(START)) // SECOND
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    return partial(Recorded, monkeypatch)
+
+
+def test_each_kind_of_step_raises_its_events(recorded):
+    steps = {
+        "in": {"tool": "filter_by_geometry", "from": "vans", "with": "zones", "relation": "enter"},
+        "visits": {**VISITS, "from": "vans", "prefix": "p_"},
+        "fast": {**FAST, "from": "vans", "emit": "all"},
+        "silent": {"tool": "detect_gaps", "from": "vans", "after": "1 min"},
+    }
+    run = recorded(steps, ZONES).send(van(0, v=0)).send(van(1, IN_SQUARE, v=20))
+    run.send(van(2, IN_SQUARE, v=20)).send(van(3, IN_SQUARE, v=0)).at(1100)
+    assert run.events("step", "event", "fence", seconds("time"), "duration_s") == [
+        ("in", "enter", "zones", 1, None),
+        ("visits", "enter", "square", 1, 0),
+        ("fast", "started", None, 1, 0),
+        ("fast", "ended", None, 3, 2),
+        ("silent", "started", None, 63, None),
+    ]
+
+
+@pytest.mark.parametrize("emit", ["incidents", "changes", "all"])
+def test_open_incidents_are_those_of_a_row_by_row_reading(recorded, emit):
+    run, dice, expected = recorded({"fast": {**FAST, "emit": emit}}), random.Random(1), {}
+    for batch in range(45):
+        rows = [
+            van(batch * 5 + n, id=dice.choice("abcd"), v=dice.choice([0, 20, 20, None]))
+            for n in range(5)
+        ]
+        for row in rows:
+            if row["v"] == 20:
+                expected.setdefault(row["id"], row["t"])
+            elif row["v"] == 0:
+                expected.pop(row["id"], None)
+        run.send(*rows)
+        if batch == 3:
+            run.restart()
+        assert run.incidents() == sorted(expected.items())
+
+
+def test_incidents_follow_edits_fresh_starts_and_unrecorded_runs(recorded):
+    run = recorded({"fast": FAST}).send(van(0, v=20))
+    assert run.edit({"fast": {**FAST, "open": "v > 5"}}).incidents() == [("a", 0)]
+
+    run.is_recording = False
+    run.send(van(1, v=0), van(2, id="b", v=20))
+    run.is_recording = True
+    assert run.restart().incidents() == [("b", 2)]
+
+    assert run.edit({"renamed": FAST}).incidents() == []
+    assert run.send(van(3, v=20)).incidents() == [("a", 3)]
+    run.store.start_afresh()
+    assert run.restart().incidents() == []
+
+
+def test_an_incident_whose_track_expires_is_not_open(recorded):
+    run = recorded({"fast": {**FAST, "time_window": "1 min"}}).send(van(0, v=20))
+    assert run.at(1100).incidents() == []
+
+
+def test_what_a_filter_below_drops_is_no_alert(recorded):
+    where = "job = 'x' AND incident_status <> 'Ended' AND incident_duration_s >= 1"
+    run = recorded({"fast": FAST, "long": {"tool": "filter_by_expression", "where": where}})
+    run.send(van(0, v=20, job="x"), van(0, id="b", v=20, job="y"))
+    assert (run.incidents(), run.events("track")) == ([], [])
+    run.send(van(1, v=20, job="x"), van(1, id="b", v=20, job="y"))
+    assert run.incidents() == run.restart().incidents() == [("a", 0)]
+    assert run.send(van(2, v=0)).incidents() == []
+
+
+def test_a_commit_that_is_tried_again_raises_its_events_once(recorded):
+    run = recorded({"fast": FAST})
+    run.failures = 1
+    with pytest.raises(DiskFullError):
+        run.send(van(0, v=20))
+    assert run.at(1001).events("event") == [("started",)]
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ([], [("square", 1, 5, False), ("next", 5, None, True)]),
+        (["enter"], [("square", 1, None, False), ("next", 5, None, True)]),
+        (["exit"], [("square", 1, 5, False), ("next", 5, None, True)]),
+    ],
+)
+def test_a_visit_is_open_only_while_it_lasts_whatever_is_emitted(recorded, events, expected):
+    run = recorded({"visits": {**VISITS, "events": events}}, ZONES)
+    run.send(van(0), van(1, IN_SQUARE), van(5, IN_NEIGHBOUR), van(6, IN_SQUARE, id="b"))
+    assert run.visits() == expected
+
+
+def test_a_log_keeps_its_last_rows_in_few_tables(recorded):
+    log, total = Logs(recorded({"fast": FAST}).store.database).events, 0
+    for size in [1] * 100 + [2500] * 4 + [3] * 50:
+        times = pl.int_range(total, total := total + size, eager=True)
+        rows = pl.DataFrame(schema=EVENTS).clear(size).with_columns(time=times)
+        log.add_and_trim(rows, 3000)
+        assert log.tables < 40
+    kept = log.read()["time"].to_list()
+    assert 3000 <= len(kept) < 6000
+    assert kept == list(range(total - len(kept), total))
+    assert log.read(total - 4)["time"].to_list() == kept[-4:]
