@@ -2,7 +2,8 @@
 
 import secrets
 from contextlib import ExitStack
-from typing import NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.rejected import RejectedRows
@@ -13,10 +14,23 @@ from wakeline.core.schema import Schema
 from wakeline.engine.batch import blaming, publish, run_batch, write
 from wakeline.engine.outcome import REJECTED, Counts
 
+if TYPE_CHECKING:
+    from wakeline.analytic.cluster_run import Cluster
+
 
 def run_to_end(setup: Setup) -> Counts:
-    plan, rejected = Plan(setup.definition), setup.rejected
+    if setup.cluster is None:
+        return _run(setup, None)
+    from wakeline.analytic.cluster_run import Cluster
+
+    with ExitStack() as stack:
+        return _run(setup, Cluster(setup, setup.cluster, stack))
+
+
+def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
+    plan = Plan(setup.definition, elsewhere=cluster.workers.spread if cluster else None)
     graph, counts, at_start = plan.graph({}), Counts(), plan.set_aside()
+    rejected = setup.rejected
     writers: dict[str, Writer] = {REJECTED: rejected}
     with ExitStack() as on_failure:
         on_failure.callback(rejected.discard)
@@ -27,15 +41,20 @@ def run_to_end(setup: Setup) -> Counts:
                 _fail(rejected, "sources", name)
 
         for name, origin in graph.outputs.items():
-            with blaming(name):
-                writers[name] = _writer(setup, name, graph.schemas[origin])
-            on_failure.callback(writers[name].discard)
-        progress = setup.reporter.progress
-        for name in run_batch(graph, plan.batch_inputs, writers, counts, plan.run_time, progress):
-            _fail(rejected, "sources", name)
-        if counts.rejected > at_start.dropped and counts.rejected >= counts.read:
+            if not (cluster and name in cluster.files):
+                with blaming(name):
+                    writers[name] = _writer(setup, name, graph.schemas[origin])
+                on_failure.callback(writers[name].discard)
+        if cluster:
+            all_rejected = cluster.run(plan, graph, writers, counts)
+        else:
+            inputs, progress = plan.batch_inputs, setup.reporter.progress
+            all_rejected = run_batch(graph, inputs, writers, counts, plan.run_time, progress)
+        if all_rejected:
+            _fail(rejected, "sources", all_rejected[0])
+        if counts.rejected > at_start.dropped and counts.is_all_rejected:
             _fail(rejected)
-        publish(writers)
+        publish(writers, partial(cluster.publish, graph) if cluster else None)
         on_failure.pop_all()
     return counts
 

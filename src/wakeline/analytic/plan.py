@@ -1,16 +1,16 @@
 """Loads an analytic's sources and builds its graph. Whatever is wrong with it shows here."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import NoReturn
 
 import polars as pl
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.references import References
-from wakeline.analytic.sources import Sources
+from wakeline.analytic.sources import Given, Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
-from wakeline.core.connector import Feed, Pieces, Spread, Table, Wanted
+from wakeline.core.connector import Feed, Pieces, Spread, Table
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key, Schema
@@ -33,16 +33,16 @@ class Plan:
         definition: Definition,
         *,
         with_recordings: bool = True,
-        since: Mapping[str, Callable[[Wanted], Pieces]] | None = None,
+        given: Mapping[str, Given] | None = None,
         is_glance: bool = False,
         elsewhere: Spread | None = None,
     ) -> None:
-        """`since` stands in for some sources' `pieces`. The last two are as in `Wanted`."""
+        """`given` stands in for some sources' rows. The last two are as in `Wanted`."""
         self.definition = definition
         self.wiring = Wiring(definition)
         self.run_time = definition.occasion.run_time
         self.sources = Sources(definition, self.wiring, is_glance=is_glance, elsewhere=elsewhere)
-        self.sources.open(definition.inputs if with_recordings else definition.sources, since or {})
+        self.sources.open(definition.inputs if with_recordings else definition.sources, given or {})
         # By source and recording, those that are loaded whole.
         self.tables = self.sources.tables
         # By step, all that its tool was last built from.
@@ -52,6 +52,7 @@ class Plan:
         self._references = References(definition, self.wiring, self.sources)
         # What only serves a `with`, all at once, is loaded but does not flow.
         self.flowing = self._references.needed_for(self.wiring.ends)
+        self.wiring.check_read_once(self.flowing)
 
     @property
     def flowing_sources(self) -> dict[str, Table]:
@@ -94,7 +95,7 @@ class Plan:
     def schema_of(self, name: str) -> Schema:
         """Of a source, or of a step that only sources feed."""
         is_source = name in self.definition.sources
-        return self.sources.schema(name) if is_source else self._table(name).schema
+        return self.sources.schema(name) if is_source else self.table_of(name).schema
 
     def feed_schemas(self) -> dict[str, Schema]:
         """Of the feeds whose fields are known before any row arrives."""
@@ -143,7 +144,7 @@ class Plan:
         self, step: str, reference: Reference, schemas: Mapping[str, Schema]
     ) -> Referenced:
         references, name = self._references, reference.name
-        table = None if references.changes(step, reference) else self._table(name)
+        table = None if references.changes(step, reference) else self.table_of(name)
         with under("steps", step, *reference.setting):
             if schema := table.schema if table else schemas.get(name):
                 _require(reference.needs, name, schema)
@@ -155,7 +156,8 @@ class Plan:
         feeds = (self.definition.feeds.get(name) for name in self.wiring.upstream([step]))
         return max((feed.grace for feed in feeds if isinstance(feed, Feed)), default=0)
 
-    def _table(self, name: str) -> Table:
+    def table_of(self, name: str) -> Table:
+        """All rows of a source, or of a step that only sources feed."""
         if name in self.definition.sources:
             return self.sources.whole(name)
         if name not in self._looked_up:

@@ -1,25 +1,59 @@
-"""Which of a source's fields and times an analytic can tell from all of them."""
+"""Which of a source's fields and times an analytic needs, so that the rest may stay unread."""
 
 from collections.abc import Set
+from contextlib import suppress
+from dataclasses import replace
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.wiring import Wiring
+from wakeline.core.columns import INSTANT
 from wakeline.core.connector import Wanted
+from wakeline.core.errors import ConfigError
+from wakeline.core.occasion import Span
+from wakeline.core.tool import StatefulTool, Tool
+from wakeline.expr.bounds import ALL_TIME
+from wakeline.expr.lookups import RunTimes
+from wakeline.tools.filter_by_expression import FilterByExpression
 
 
 def wanted_of(name: str, definition: Definition, wiring: Wiring) -> Wanted:
-    return Wanted(wiring.needs[name], _fields(name, definition, wiring), definition.spans.get(name))
+    reads = [tool.reads for tool in _readers(name, definition, wiring)] or [None]
+    fields: Set[str] | None = None if None in reads else {f for each in reads for f in each or ()}
+    return Wanted(wiring.needs[name], fields, definition.spans.get(name))
 
 
-def _fields(name: str, definition: Definition, wiring: Wiring) -> Set[str] | None:
+def narrowed(wanted: Wanted, name: str, definition: Definition, wiring: Wiring) -> Wanted:
+    """To the times that pass a filter, if that is all that reads the source."""
+    match _readers(name, definition, wiring):
+        case [FilterByExpression(where=where)] if not where.lookups():
+            glance = definition.sources[name].pieces(replace(wanted, is_glance=True))
+        case _:
+            return wanted
+    time = glance.schema.keys.time if glance else ()
+    if not glance or len(time) != 1 or glance.schema.columns.get(time[0]) != INSTANT:
+        return wanted
+    (start, end), occasion = ALL_TIME, definition.occasion
+    with suppress(ConfigError):  # The step will say what is wrong with it.
+        times = RunTimes(occasion.run_time, occasion.previous_run_time)
+        start, end = where.span(time[0], glance.schema, times)
+    if any(map(_may_have_timers, definition.steps.values())):
+        # Timers run to the latest time in the input, so no row that may have it is left out.
+        is_alone = all(wiring.origins(step) == {name} for step in definition.steps)
+        start, end = start if is_alone else ALL_TIME.start, ALL_TIME.end
+    period = wanted.span or ALL_TIME
+    span = Span(max(start, period.start), min(end, period.end))
+    return wanted if span == ALL_TIME else replace(wanted, span=span)
+
+
+def _readers(name: str, definition: Definition, wiring: Wiring) -> list[Tool]:
+    """The steps that take a source's rows; none if an output or a `with` does too."""
     tools = definition.steps
-    looked_up = {each.name for tool in tools.values() for each in tool.references}
-    if name in looked_up or name in wiring.ends:
-        return None
-    fields: set[str] = set()
-    for step, inputs in wiring.inputs_of.items():
-        if name in inputs:
-            if (reads := tools[step].reads) is None:
-                return None
-            fields |= reads
-    return fields
+    if name in wiring.ends or any(e.name == name for t in tools.values() for e in t.references):
+        return []
+    return [tools[step] for step, inputs in wiring.inputs_of.items() if name in inputs]
+
+
+def _may_have_timers(tool: Tool) -> bool:
+    if not isinstance(tool, StatefulTool):
+        return False
+    return bool(tool.time_window or tool.references) or tool.kind == "detect_gaps"

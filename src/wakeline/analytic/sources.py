@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.pushdown import wanted_of
+from wakeline.analytic.pushdown import narrowed, wanted_of
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import TIME
 from wakeline.core.connector import Pieces, Source, Spread, Table, Wanted
@@ -17,6 +17,9 @@ from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Span
 from wakeline.core.rejects import all_rejects
 from wakeline.core.schema import Schema, conform
+
+# The rows of a source, or what stands in for its `pieces`.
+Given = Pieces | Callable[[Wanted], Pieces]
 
 
 class Sources:
@@ -29,11 +32,11 @@ class Sources:
         self.tables: dict[str, Table] = {}
         self.pieces: dict[str, Pieces] = {}
 
-    def open(self, names: Iterable[str], since: Mapping[str, Callable[[Wanted], Pieces]]) -> None:
+    def open(self, names: Iterable[str], given: Mapping[str, Given]) -> None:
         names = [name for name in names if isinstance(self._definition.inputs[name], Source)]
         with ThreadPoolExecutor() as threads:
             opening = [
-                threads.submit(copy_context().run, self._open, name, since.get(name))
+                threads.submit(copy_context().run, self._open, name, given.get(name))
                 for name in names
             ]
         for name, future in zip(names, opening, strict=True):
@@ -63,15 +66,9 @@ class Sources:
             span = self._span(name, table.schema)
             return _within(lambda: table, span) if span else table
 
-    def _open(self, name: str, since: Callable[[Wanted], Pieces] | None) -> Table | Pieces:
-        definition = self._definition
-        with under(*definition.key_of(name)):
-            pieces = None
-            if not definition.is_live:
-                wanted = wanted_of(name, definition, self._wiring)
-                wanted = replace(wanted, is_glance=self._is_glance, elsewhere=self._elsewhere)
-                pieces = (since or definition.sources[name].pieces)(wanted)
-            if pieces:
+    def _open(self, name: str, given: Given | None) -> Table | Pieces:
+        with under(*self._definition.key_of(name)):
+            if pieces := given if isinstance(given, Pieces) else self._pieces(name, given):
                 if span := self._span(name, pieces.schema):
                     loaders = [partial(_within, load, span) for load in pieces.loaders]
                     pieces = replace(pieces, loaders=loaders)
@@ -79,6 +76,16 @@ class Sources:
                     return replace(pieces, loaders=pieces.loaders[:1], starts=None)
                 return pieces if len(pieces.loaders) > 1 or self._elsewhere else _joined(pieces)
         return self.load(name)
+
+    def _pieces(self, name: str, given: Callable[[Wanted], Pieces] | None) -> Pieces | None:
+        definition, wiring = self._definition, self._wiring
+        if definition.is_live:
+            return None
+        wanted = wanted_of(name, definition, wiring)
+        wanted = replace(wanted, is_glance=self._is_glance, elsewhere=self._elsewhere)
+        if given:
+            return given(wanted)
+        return definition.sources[name].pieces(narrowed(wanted, name, definition, wiring))
 
     def _span(self, name: str, schema: Schema) -> Span | None:
         span = self._definition.spans.get(name)
@@ -89,10 +96,12 @@ class Sources:
 
 def _within(load: Callable[[], Table], span: Span) -> Table:
     table = load()
-    return replace(table, rows=table.rows.filter(pl.col(TIME).is_between(*span, closed="left")))
+    rows = table.rows.filter(pl.col(TIME).is_between(*span, closed="left"))
+    return replace(table, rows=rows, passed_over=table.rows.height - rows.height)
 
 
 def _joined(pieces: Pieces) -> Table:
     schema, tables = pieces.schema, [load() for load in pieces.loaders]
     rows = pl.concat([schema.empty(), *(conform(each.rows, schema.columns) for each in tables)])
-    return Table(rows, schema, all_rejects(each.rejects for each in tables))
+    rejects = all_rejects(each.rejects for each in tables)
+    return Table(rows, schema, rejects, passed_over=sum(each.passed_over for each in tables))

@@ -25,10 +25,12 @@ class Table:
     rejects: pl.DataFrame = field(default_factory=no_rejects)
     # Of a feed that sends whole snapshots: the ID and RECEIVED of each row that one left out.
     gone: pl.DataFrame | None = None
+    # How many good rows lay outside the source's period.
+    passed_over: int = 0
 
     @property
     def is_all_rejected(self) -> bool:
-        return self.rows.is_empty() and not self.rejects.is_empty()
+        return self.rows.is_empty() and not (self.rejects.is_empty() or self.passed_over)
 
 
 # Calls each of some functions, which can be pickled, and gives their results in order.

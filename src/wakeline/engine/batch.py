@@ -35,7 +35,6 @@ def run_batch(
     counts: Counts,
     run_time: int,
     progress: Progress = lambda done, total: None,
-    new_flow: Callable[[Graph], Flow] = Flow,
 ) -> list[str]:
     """Send all rows through the graph. The caller publishes the writers.
 
@@ -45,12 +44,11 @@ def run_batch(
     first, *later = stages_of(graph)
     by_time = runs_by_time(each.schema for each in inputs.values())
     total = sum(e.rows.height if isinstance(e, Table) else e.rows for e in inputs.values())
-    with closing(BatchRun(writers, counts, run_time, new_flow)) as run:
+    with closing(BatchRun(writers, counts, run_time)) as run:
         streams = {name: run.read(name, each, by_time=by_time) for name, each in inputs.items()}
-        for _ in run.flow(first, in_turn(first.graph, streams)):
-            progress(min(run.rows_flowed, total), total)
+        run.flow(first, in_turn(first.graph, streams), lambda n: progress(min(n, total), total))
         run.follow(later)
-        return [name for name, each in run.by_input.items() if 0 < each.read == each.rejected]
+        return [name for name, each in run.by_input.items() if each.is_all_rejected]
 
 
 def in_turn(graph: Graph, streams: Mapping[str, Frames]) -> Generator[Arrivals, None, None]:
@@ -76,7 +74,6 @@ class BatchRun:
         self._background = ThreadPoolExecutor(1)
         self._context = copy_context()
         self.by_input: dict[str, Counts] = {}
-        self.rows_flowed = 0
         # By the input of a later stage, the rows that wait for it.
         self.waiting: dict[str, Gatherer | Sorter] = {}
 
@@ -94,19 +91,24 @@ class BatchRun:
         with under("sources", name):
             yield from (with_clock(rows, self._run_time, by_time=by_time) for rows in frames)
 
-    def flow(self, stage: Stage, batches: Iterator[Arrivals]) -> Iterator[None]:
-        """Yields after each batch."""
+    def flow(
+        self,
+        stage: Stage,
+        batches: Iterator[Arrivals],
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
         for name, operator in stage.handed_on.items():
             self.waiting[name] = Gatherer(operator) if operator else Sorter([])
         flow, writing = self._new_flow(stage.graph), self._in_background(lambda: None)
+        taken = flow.rows_taken
         with closing(ahead(batches)) as coming:
             for arrivals in coming:
                 outcome = Outcome()
                 flow.step(arrivals, outcome)
                 writing.result()
                 writing = self._in_background(partial(self._hand_on, stage, outcome))
-                self.rows_flowed += sum(map(len, arrivals.rows.values()))
-                yield
+                if progress:
+                    progress(flow.rows_taken - taken)
         writing.result()
 
     def follow(
@@ -115,8 +117,7 @@ class BatchRun:
         """Run the stages after the first. `given` has what was gathered and finished elsewhere."""
         for stage in stages:
             streams = {name: self._results(stage, name, given or {}) for name in stage.inputs}
-            for _ in self.flow(stage, in_turn(stage.graph, streams)):
-                pass
+            self.flow(stage, in_turn(stage.graph, streams))
 
     def close(self) -> None:
         self._background.shutdown()
@@ -160,11 +161,13 @@ def write(writers: Mapping[str, Writer], rows: Mapping[str, pl.DataFrame]) -> No
             writers[name].write(each)
 
 
-def publish(writers: Mapping[str, Writer]) -> None:
-    """No destination changes until all of them are ready."""
+def publish(writers: Mapping[str, Writer], elsewhere: Callable[[], None] | None = None) -> None:
+    """No destination changes until all of them are ready. `elsewhere` publishes yet others."""
     for name, writer in writers.items():
         with blaming(name):
             writer.finish()
+    if elsewhere:
+        elsewhere()
     # One that fails now keeps its own rows, and must not cost the others theirs.
     failures = []
     for name, writer in sorted(writers.items(), key=lambda pair: pair[1].may_fail_late):

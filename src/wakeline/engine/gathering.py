@@ -14,7 +14,7 @@ from wakeline.engine.sorting.sorter import joined
 
 # Rows of one group share a bucket, and few groups do.
 BUCKET = f"{HIDDEN}bucket"
-_BUCKETS = 2**24
+BUCKETS = 2**24
 # Finishing takes several times the memory of the rows, so it gets a share of the buffer.
 _SHARE = 4
 
@@ -46,7 +46,7 @@ class Gatherer:
     def _pass_on(self) -> None:
         if self._fresh:
             rows, self._fresh, by = joined(self._fresh), [], self.operator.by
-            buckets = rows.select(by).hash_rows() % _BUCKETS if by else pl.lit(0)
+            buckets = rows.select(by).hash_rows() % BUCKETS if by else pl.lit(0)
             self._sorter.add(rows.with_columns(buckets.cast(pl.Int64).alias(BUCKET)))
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Self
 
 import polars as pl
 
@@ -49,13 +50,28 @@ class Counts:
     without_position: int = 0
     late: int = 0
     by_output: Counter[str] = field(default_factory=Counter)
+    # Good rows outside their source's period. They do not count as read.
+    passed_over: int = field(default=0, compare=False, repr=False)
+
+    @property
+    def is_all_rejected(self) -> bool:
+        return 0 < self.read + self.passed_over <= self.rejected
 
     @property
     def written(self) -> int:
         return self.by_output.total()
 
+    def add(self, other: Self) -> None:
+        self.read += other.read
+        self.rejected += other.rejected
+        self.without_position += other.without_position
+        self.late += other.late
+        self.passed_over += other.passed_over
+        self.by_output.update(other.by_output)
+
     def add_read(self, table: Table) -> None:
         self.read += table.rows.height + int(table.rejects["dropped"].sum())
+        self.passed_over += table.passed_over
         if table.schema.has("position"):
             self.without_position += table.rows[X].null_count()
 

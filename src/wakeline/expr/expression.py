@@ -6,7 +6,9 @@ import polars as pl
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from wakeline.core.errors import ConfigError
+from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
+from wakeline.expr.bounds import span_of
 from wakeline.expr.lookups import Lookup, RunTimes
 from wakeline.expr.translate import to_condition, to_value
 from wakeline.expr.tree import Node, as_holding, lookups_in
@@ -50,6 +52,10 @@ class Expression:
     ) -> pl.Expr:
         """True, false or null for each row."""
         return to_condition(self._read(holding), schema, times)
+
+    def span(self, field: str, schema: Schema, times: RunTimes) -> Span:
+        """Outside it, a field of times makes the condition fail."""
+        return span_of(self._tree, field, schema, times)
 
     def _read(self, holding: bool) -> Node:
         return as_holding(self._tree) if holding else self._tree

@@ -74,14 +74,17 @@ class Bucket:
                 },
             )
 
-    def matches(self) -> list[str]:
-        """The keys that the glob takes in, less hidden files and the markers of folders."""
+    def matches(self) -> dict[str, int]:
+        """The size of each key that the glob takes in, less hidden files and folders' markers."""
         folder = re.split(r"[*?\[]", self.key)[0].rpartition("/")[0]
         with self._explained(self.key):
-            listed = [
-                each["path"] for page in self._store.list(folder) for each in page if each["size"]
-            ]
-        return sorted(key for key in listed if key == self.key or self._covers(key, folder))
+            sizes = {e["path"]: e["size"] for page in self._store.list(folder) for e in page}
+        keys = (key for key in sorted(sizes) if key == self.key or self._covers(key, folder))
+        return {key: sizes[key] for key in keys if sizes[key]}
+
+    def read(self, key: str, start: int, end: int) -> bytes:
+        with self._explained(key):
+            return bytes(self._store.get_range(key, start=start, end=end))
 
     def download(self, key: str, into: BinaryIO) -> None:
         with self._explained(key):

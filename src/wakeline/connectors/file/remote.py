@@ -45,10 +45,13 @@ def web_files(location: Location, headers: Mapping[str, str], timeout: int) -> C
 
 
 def bucket_files(location: Location, bucket: Bucket) -> Copies:
-    keys = without_side_files(bucket.matches()) if location.is_glob else [bucket.key]
+    keys = without_side_files(list(bucket.matches())) if location.is_glob else [bucket.key]
     if not keys:
         raise ConfigError(f"No file matches '{location}'.")
+    yield from bucket_copies(bucket, keys)
 
+
+def bucket_copies(bucket: Bucket, keys: list[str]) -> Copies:
     def fetch(wanted: str, into: BinaryIO) -> bool:
         try:
             bucket.download(wanted, into)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, Self
 
 from pydantic import SecretStr
 
@@ -32,6 +32,17 @@ class StorageOptions(Options):
     """An Azure shared access signature. By default `AZURE_STORAGE_SAS_TOKEN`."""
     instance_credentials: bool = False
     """Whether, with no key, to ask the cloud for the identity of this machine or container."""
+
+    def filled(self, scheme: str) -> Self:
+        """With what this machine's variables say, for use on another."""
+        if scheme == "s3":
+            settings, keys = self.s3_settings(), self.s3_credentials()
+        else:
+            settings, keys = self.azure_settings(), self.azure_credentials()
+        own = {"account_name": "account", "token": "session_token", "access_key": "account_key"}
+        found = {own.get(name, name): value for name, value in (settings | keys).items()}
+        known = {name: value for name, value in found.items() if name in type(self).model_fields}
+        return self.model_validate(known | {"instance_credentials": self.instance_credentials})
 
     def s3_settings(self) -> dict[str, str]:
         endpoint = self._endpoint(

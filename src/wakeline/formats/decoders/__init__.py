@@ -40,7 +40,7 @@ def decode(
             payload = payload.first_lines(most_bytes)
         # Imported by name, so that a run loads the libraries of its own formats alone.
         module = importlib.import_module(f"{__name__}.{decoder}")
-        with _collector_paused():
+        with collector_paused():
             records: Records = module.decode(payload, options)
     except OSError as error:
         raise RunError(f"{payload} cannot be read: {error.strerror or error}.") from error
@@ -63,7 +63,7 @@ def from_rows(rows: Sequence[Any], options: InputOptions) -> Records:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Parsers make millions of lists and no cycles: looking for some doubles their time."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -29,6 +29,10 @@ def decode(payload: Payload, options: InputOptions) -> Records:
     layout = derive_layout(payload, options)
     if layout is None:
         return Records(pl.DataFrame(schema={NUMBER: pl.Int64}), unit="line")
+    return decode_as(payload, layout)
+
+
+def decode_as(payload: Payload, layout: Layout) -> Records:
     if layout.width > MAX_FIELDS:
         raise ConfigError(f"{payload} has more than {MAX_FIELDS:,} fields.", "delimiter")
     if layout.titles:
@@ -52,7 +56,7 @@ def decode(payload: Payload, options: InputOptions) -> Records:
     # A separator at the end of every line makes no field.
     spare = [name for name in names[layout.required :] if frame[name].null_count() == len(frame)]
     return Records(
-        frame.drop(spare),
+        frame.drop(spare).with_columns(pl.col(NUMBER) + payload.before),
         unit="line",
         untyped=frozenset(names).difference(spare),
         derived={"delimiter": layout.delimiter, "header": layout.header is not None},

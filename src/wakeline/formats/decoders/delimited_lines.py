@@ -12,7 +12,7 @@ from wakeline.formats.records import NUMBER
 
 _LINE = "line"
 # A quote that is still open after this many lines is a stray one.
-_MOST_LINES_IN_RECORD = 500
+MOST_LINES_IN_RECORD = 500
 
 
 def read_cells(source: Path | bytes, layout: Layout, skipped: int) -> pl.LazyFrame:
@@ -92,7 +92,7 @@ def _irregular_records(
             continue
         span, cells = 1, splitter.split(line)
         if cells is None and line.count('"') % 2:
-            record = _until_quote_closes(lines[index : index + _MOST_LINES_IN_RECORD].to_list())
+            record = _until_quote_closes(lines[index : index + MOST_LINES_IN_RECORD].to_list())
             whole = splitter.split("\n".join(record))
             if whole and not _fault(whole, layout) and not _are_rows(record, layout):
                 span, cells = len(record), whole

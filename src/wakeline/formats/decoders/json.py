@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import polars as pl
+
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import esrijson, geojson, json_text
@@ -20,7 +22,7 @@ from wakeline.formats.decoders.roots import (
     refuse_error_reply,
 )
 from wakeline.formats.decoders.tabulate import is_geometry, tabulate
-from wakeline.formats.records import Records
+from wakeline.formats.records import NUMBER, Records
 
 
 def decode(payload: Payload, options: InputOptions) -> Records:
@@ -41,6 +43,18 @@ def decode(payload: Payload, options: InputOptions) -> Records:
         values, numbers = _spread(values, numbers, ledger)
     records = _records(values, numbers, ledger, options)
     return replace(records, derived={**records.derived, "root": root}) if root else records
+
+
+def decode_lines(payload: Payload, root: str, options: InputOptions) -> Records:
+    """Some of a file's lines, whose `root` the first ones have shown."""
+    values, numbers, ledger = json_text.parse_lines(payload)
+    if root and root != WHOLE:
+        root = _to_collection(root, values, options)
+        values, numbers = _follow(root, values, numbers, ledger, options)
+    if list in set(map(type, values)):
+        values, numbers = _spread(values, numbers, ledger)
+    records = _records(values, numbers, ledger, options)
+    return replace(records, frame=records.frame.with_columns(pl.col(NUMBER) + payload.before))
 
 
 def decode_rows(rows: list[Any], payload: Payload, options: InputOptions) -> Records:

@@ -58,7 +58,7 @@ def _plain(value: Any) -> Any:
 def parse(payload: Payload) -> tuple[list[Any], Sequence[int], Ledger]:
     """A document's one value, or else the value on each line, and their numbers."""
     text = payload.read().removeprefix(codecs.BOM_UTF8)
-    loads = load if _LONG_INTEGER in text.translate(_DIGITS_AS_ZEROS) else orjson.loads
+    loads = _parser_for(text)
     with suppress(ValueError):
         return [loads(text)], [1], Ledger(payload, "record")
     lines = text.replace(_RECORD_SEPARATOR, b"").rstrip().splitlines()
@@ -71,6 +71,16 @@ def parse(payload: Payload) -> tuple[list[Any], Sequence[int], Ledger]:
         return *_line_by_line(lines, loads, ledger), ledger
     values = _documents(payload.text(), payload)
     return values, range(1, len(values) + 1), Ledger(payload, "record")
+
+
+def parse_lines(payload: Payload) -> tuple[list[Any], Sequence[int], Ledger]:
+    """The same, of text that is known to have a value a line."""
+    text, ledger = payload.text().encode().replace(_RECORD_SEPARATOR, b""), Ledger(payload, "line")
+    return *_line_by_line(text.splitlines(), _parser_for(text), ledger), ledger
+
+
+def _parser_for(text: bytes) -> Callable[[bytes], Any]:
+    return load if _LONG_INTEGER in text.translate(_DIGITS_AS_ZEROS) else orjson.loads
 
 
 def _is_one_a_line(lines: list[bytes]) -> bool:

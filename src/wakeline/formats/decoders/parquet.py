@@ -25,7 +25,12 @@ _NATIVE_TYPES = {
 
 
 def decode(payload: Payload, options: InputOptions) -> Records:
-    frame, metadata = _read(payload)
+    return to_records(*_read(payload), payload, options)
+
+
+def to_records(
+    frame: pl.DataFrame, metadata: dict[str, str], payload: Payload, options: InputOptions
+) -> Records:
     ledger = Ledger(payload, "row")
     columns = {column.name: column for column in frame}
     name, described = _geometry_column(metadata, frame.schema, payload, options)
@@ -43,7 +48,7 @@ def decode(payload: Payload, options: InputOptions) -> Records:
 
     fields = [field for column in columns.values() for field in _flat(column, options)]
     names = unique_names(field.name for field in fields)
-    numbers = pl.int_range(1, frame.height + 1, eager=True).alias(NUMBER)
+    numbers = (pl.int_range(frame.height, eager=True) + (payload.before + 1)).alias(NUMBER)
     return Records(
         pl.DataFrame([*map(pl.Series.alias, fields, names), *own, numbers]),
         unit="row",
@@ -60,17 +65,22 @@ def _read(payload: Payload) -> tuple[pl.DataFrame, dict[str, str]]:
         frame = pl.read_parquet(_source(payload), glob=False, hive_partitioning=False)
         return frame, pl.read_parquet_metadata(_source(payload))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
-        return _read_with_arrow(payload)
+        return read_with_arrow(_source(payload), payload)
 
 
-def _read_with_arrow(payload: Payload) -> tuple[pl.DataFrame, dict[str, str]]:
+def read_with_arrow(
+    source: Path | io.IOBase,
+    payload: Payload,
+    groups: range | None = None,
+    names: list[str] | None = None,
+) -> tuple[pl.DataFrame, dict[str, str]]:
     """Polars does not know Parquet's own GEOMETRY type, which GeoParquet 2 uses."""
     import pyarrow
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(_source(payload))
-        table = file.read()
+        file = pyarrow.parquet.ParquetFile(source)
+        table = file.read() if groups is None else file.read_row_groups(groups, names)
         table.validate(full=True)
         columns = [pl.Series(column) for column in table.columns]
     except (pyarrow.ArrowException, pl.exceptions.PolarsError, OSError, ValueError) as error:

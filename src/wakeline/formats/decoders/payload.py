@@ -21,6 +21,8 @@ class Payload:
     name: str = ""
     # The other files of a zipped Shapefile, by ending: {".dbf": ...}.
     siblings: Mapping[str, bytes] = field(default_factory=dict)
+    # Where this is a part of a file: the lines or rows before it.
+    before: int = 0
 
     def __str__(self) -> str:
         """The subject of a sentence about it."""
@@ -65,10 +67,10 @@ class Payload:
             message = f"'{encoding}' is not a known encoding."
             raise ConfigError(message, "encoding", hint=ENCODING_HINT) from None
         except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
+            line = error.object.count(b"\n", 0, error.start) + 1 + self.before
             message = f"{self} is not {encoding.upper()} text: see line {line}."
             raise ConfigError(message, "encoding", hint=ENCODING_HINT) from None
 
     def place(self, unit: str, number: int) -> str:
         """Where the user finds a record: "ais.csv line 7"."""
-        return f"{self.name} {unit} {number}".lstrip()
+        return f"{self.name} {unit} {self.before + number}".lstrip()

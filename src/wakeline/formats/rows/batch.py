@@ -94,13 +94,17 @@ class Batch:
         names = [part.name for part in self.parts]
         if not all(names):
             raise ConfigError(f"These rows come from no file, so {FILE_NAME} is empty.", "track")
-        stems = [PurePath(name.removesuffix(".gz")).stem for name in names]
+        stems = list(map(stem_of, names))
         chosen = stems if len(set(stems)) == len(set(names)) else names
         runs = [
             pl.repeat(name, part.frame.height, dtype=pl.String, eager=True)
             for name, part in zip(chosen, self.parts, strict=True)
         ]
         return pl.concat([pl.Series(dtype=pl.String), *runs]).alias(FILE_FIELD)
+
+
+def stem_of(name: str) -> str:
+    return PurePath(name.removesuffix(".gz")).stem
 
 
 def _spelled_alike(parts: Sequence[Records]) -> list[Records]:

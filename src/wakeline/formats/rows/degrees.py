@@ -22,6 +22,10 @@ _HEMISPHERES = {
 }
 
 
+def names_hemisphere(name: str) -> bool:
+    return any(look.fullmatch(name) for look, _ in _HEMISPHERES.values())
+
+
 def in_hemisphere(angles: pl.Series, axis: str, columns: Mapping[str, pl.Series]) -> pl.Series:
     """Negative where a field such as `N/S` says so, whether or not they have a sign already."""
     look, negative = _HEMISPHERES[axis]

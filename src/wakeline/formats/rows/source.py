@@ -1,7 +1,7 @@
 """The rows of a source, whose types and keys are derived from all of them."""
 
 import logging
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
 import polars as pl
@@ -50,8 +50,16 @@ def read_source(
     check_names(batch, options, is_whole=True)
     layout.keys = derive_keys(layout.keys, batch, options, needs, live=False)
     fields = Fields(batch, layout)
-    _give_up_doubtful_keys(fields, needs)
-    _take_default_id(fields)
+    give_up_doubtful_keys(fields, needs)
+    take_default_id(fields)
+    table = typed_table(fields, fields.derived)
+    layout.announce()
+    return table, layout
+
+
+def typed_table(fields: Fields, derived: Callable[[str], pl.Series]) -> Table:
+    """Once the keys are settled. `derived` types the fields that have no type of necessity."""
+    batch, layout, options = fields.batch, fields.layout, fields.layout.options
     if options.x and options.y and seem_swapped(options.x, options.y):
         log.warning(
             "`x` is the longitude, but is set to '%s', and `y` to '%s'.", options.x, options.y
@@ -62,16 +70,14 @@ def read_source(
         if required.get(name) in ("int", "float"):
             fields.find_mark(name)
     columns = {
-        name: fields.as_type(name, required[name]) if name in required else fields.derived(name)
+        name: fields.as_type(name, required[name]) if name in required else derived(name)
         for name in batch.columns
     }
     if options.max_future is not None and layout.keys.time:
         ahead = fields.times.read(layout.keys.time).to_physical() > wall_time() + options.max_future
         reason = "The time is further in the future than `max_future` allows."
         batch.set_aside(ahead.fill_null(False), reason, dropped=True)
-    table = assemble(fields, columns)
-    layout.announce()
-    return table, layout
+    return assemble(fields, columns)
 
 
 def _without_fields(batch: Batch, layout: Layout, needs: Set[Key]) -> Table:
@@ -86,7 +92,7 @@ def _without_fields(batch: Batch, layout: Layout, needs: Set[Key]) -> Table:
     return replace(table, rows=schema.empty(), schema=schema)
 
 
-def _give_up_doubtful_keys(fields: Fields, needs: Set[Key]) -> None:
+def give_up_doubtful_keys(fields: Fields, needs: Set[Key]) -> None:
     """A key that nobody asked for must not cost a row or stop the run."""
     batch, layout = fields.batch, fields.layout
     options, keys = layout.options, layout.keys
@@ -112,7 +118,7 @@ def _give_up_doubtful_keys(fields: Fields, needs: Set[Key]) -> None:
             layout.keys = replace(layout.keys, x=None, y=None, z=options.z)
 
 
-def _take_default_id(fields: Fields) -> None:
+def take_default_id(fields: Fields) -> None:
     layout, column = fields.layout, fields.batch.columns.get("id")
     if layout.keys.id or column is None or "id" in layout.keys.track or column.has_nulls():
         return

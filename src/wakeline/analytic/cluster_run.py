@@ -1,0 +1,139 @@
+"""`wakeline run --cluster`: what goes to the workers, and what stays with the client."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from wakeline.analytic.plan import Plan
+from wakeline.analytic.setup import Setup
+from wakeline.connectors.extras import require
+from wakeline.connectors.file import FileOutput
+from wakeline.connectors.file.disk import writing
+from wakeline.connectors.file.staging import Staging
+from wakeline.connectors.file.storage import StorageOptions
+from wakeline.core.columns import TRACK
+from wakeline.core.errors import RunError, under
+from wakeline.core.location import Location
+from wakeline.core.operators import GatherOperator, OnceOperator, TrackOperator
+from wakeline.core.output import Writer
+from wakeline.core.room import SCRATCH, scratch_folder
+from wakeline.core.tool import Tool
+from wakeline.engine.batch import write
+from wakeline.engine.cluster.phases import SpreadRun
+from wakeline.engine.cluster.recipe import recipe_of
+from wakeline.engine.cluster.tasks import Runs, write_outputs
+from wakeline.engine.cluster.workers import Workers
+from wakeline.engine.graph import Graph
+from wakeline.engine.outcome import Counts
+from wakeline.engine.sorting import merged
+from wakeline.engine.stages import stages_of, step_of
+from wakeline.tools.calculate_field import CalculateField
+from wakeline.tools.python import Python
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    def __init__(self, setup: Setup, address: str, stack: ExitStack) -> None:
+        """`stack` clears the shared folder away, once the workers have been let go."""
+        require("distributed", "cluster", "--cluster")
+        # The outputs that a worker writes.
+        self.files = {n: each for n, each in setup.outputs.items() if isinstance(each, FileOutput)}
+        self._runs: Runs = {}
+        parent = scratch_folder(setup.definition.folder if setup.is_dry_run else setup.folder)
+        with writing(Location(str(parent))):
+            shared = Staging(parent, "shuffle")
+        stack.callback(shared.remove)
+        self._folder = shared.folder
+        self.workers = Workers(address)
+        stack.callback(self.workers.close)
+        self._threads = self.workers.count_threads()
+        self.workers.check_versions()
+        hint = f"Set {SCRATCH} to a folder that every machine has, under the same path."
+        self._check_seen(shared.folder, parent, hint)
+        for name, output in self.files.items():
+            if output.path.scheme is None:
+                with under("outputs", name, "path"):
+                    self._check_output(output.path)
+
+    def run(
+        self, plan: Plan, graph: Graph, writers: Mapping[str, Writer], counts: Counts
+    ) -> list[str]:
+        """As `run_batch`. The rows of `files` wait for `publish`."""
+        tools, parts = plan.definition.steps, self._threads
+        if step := _needing_all_rows(graph, tools):
+            log.info("'%s' needs the rows of all tracks, so one worker runs the steps.", step)
+            parts = 1
+        built = {name: (tools[name], plan.contexts[name]) for name in graph.steps}
+        recipe = recipe_of(graph, built, plan.run_time, self._folder)
+        run = SpreadRun(recipe, self.workers.spread, parts, counts)
+        all_rejected = run.run(graph, plan.batch_inputs)
+        self._runs = run.runs
+        for name in writers:
+            for rows in filter(len, merged(run.runs[name])):
+                write(writers, {name: rows})
+        return all_rejected
+
+    def publish(self, graph: Graph) -> None:
+        outputs = {
+            name: (_from_anywhere(output), graph.schemas[graph.outputs[name]])
+            for name, output in self.files.items()
+        }
+        runs = {name: self._runs[name] for name in outputs}
+        list(self.workers.spread([partial(write_outputs, outputs, runs)]))
+
+    def _check_output(self, location: Location) -> None:
+        """A worker would gladly write to the same path on a disk of its own."""
+        path = location.path.resolve()
+        with writing(location):
+            mark = Staging(path.parent, path.name)
+        try:
+            hint = "Write to a folder that every machine has, or to s3:// or az://."
+            self._check_seen(mark.folder, path.parent, hint)
+        finally:
+            mark.remove()
+
+    def _check_seen(self, mark: Path, folder: Path, hint: str) -> None:
+        if worker := self.workers.blind_to(mark):
+            raise RunError(f"The worker {worker} does not see the folder '{folder}'.", hint=hint)
+
+
+def _from_anywhere(output: FileOutput) -> FileOutput:
+    path = output.path
+    if path.scheme is None:
+        return output.model_copy(update={"path": Location(str(path.path.absolute()))})
+    storage = (output.storage or StorageOptions()).filled(path.scheme)
+    return output.model_copy(update={"storage": storage})
+
+
+def _needing_all_rows(graph: Graph, tools: Mapping[str, Tool]) -> str | None:
+    """The first step that would be wrong if each part saw only its own tracks."""
+    first = stages_of(graph)[0]
+    gathers = {first.graph.outputs[name]: each for name, each in first.handed_on.items() if each}
+    # The steps whose rows may have gone over to another track.
+    regrouped: set[str] = set()
+    for name, step in first.graph.steps.items():
+        tool, schema = tools[step_of(name)], first.graph.schemas[step.inputs[0]]
+        track = set(schema.keys.track)
+        rekeys = isinstance(tool, CalculateField) and not track.isdisjoint(tool.fields)
+        if rekeys or isinstance(tool, Python) or regrouped.intersection(step.inputs):
+            regrouped.add(name)
+        if step.followed:
+            return step_of(name)
+        for operator in (*step.operators, gathers.get(name)):
+            match operator:
+                case OnceOperator(key=key):
+                    named = set(key.meta.root_names())
+                    is_by_track = schema.has("track") and (TRACK in named or set() < track <= named)
+                    is_safe = is_by_track and name not in regrouped
+                case TrackOperator():
+                    is_safe = name not in regrouped
+                case GatherOperator(by=by):
+                    is_safe = name not in regrouped or TRACK not in by
+                case _:
+                    is_safe = True
+            if not is_safe:
+                return step_of(name)
+    return None

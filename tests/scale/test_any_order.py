@@ -1,0 +1,51 @@
+"""With a tiny buffer, and rows in any order, every tool gives what it gives in memory."""
+
+import pytest
+
+from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, TINY, fleet, run
+from wakeline.analytic.catalog import CATALOG
+from wakeline.core.errors import RunError
+
+FLEETS = {
+    "shuffled": lambda: fleet(1).sample(fraction=1, shuffle=True, seed=1),
+    "by track": lambda: fleet(2).sort("id", maintain_order=True),
+    "one track, backwards": lambda: fleet(3, 400, tracks=[1]).reverse(),
+    "all at one time": lambda: fleet(4, 400, seconds=0),
+}
+SOURCE = {"path": "vans.parquet", **KEYS}
+
+
+def test_every_tool_is_tried():
+    assert {step["tool"] for step in BY_TRACK.values()} == CATALOG["steps"].keys() - {"python"}
+
+
+@pytest.mark.parametrize("name", FLEETS)
+def test_every_tool(name, tmp_path, both_ways, spills):
+    FLEETS[name]().write_parquet(tmp_path / "vans.parquet", row_group_size=50)
+    _, rows, _ = both_ways(SOURCE, BY_TRACK | ACROSS_TRACKS)
+    assert spills
+    assert name != "shuffled" or all(map(len, rows.values()))
+
+
+@pytest.mark.parametrize("ending", ["parquet", "csv"])
+def test_rows_in_time_order_never_touch_the_disk(ending, tmp_path, both_ways, spills):
+    rows, path = fleet(5, 1_200), tmp_path / f"vans.{ending}"
+    rows.write_csv(path) if ending == "csv" else rows.write_parquet(path, row_group_size=50)
+    both_ways({**SOURCE, "path": path.name}, {"gaps": BY_TRACK["gaps"]})
+    assert not spills
+
+
+def test_a_failed_run_leaves_nothing_on_disk(tmp_path, monkeypatch, spills):
+    def fail(rows):
+        if rows.height:
+            raise RunError("No.")
+        return rows
+
+    monkeypatch.setenv("WAKELINE_BUFFER_MB", TINY)
+    monkeypatch.setenv("WAKELINE_SCRATCH", str(tmp_path / "scratch"))
+    FLEETS["shuffled"]().write_parquet(tmp_path / "vans.parquet", row_group_size=50)
+    with pytest.raises(RunError, match=r"steps\.own"):
+        run(tmp_path, SOURCE, {"own": {"tool": "python", "function": fail}})
+    assert spills
+    assert all(each.file.closed for each in spills)
+    assert not list((tmp_path / "scratch").iterdir())

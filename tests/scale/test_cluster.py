@@ -1,0 +1,140 @@
+"""On two Dask workers a run gives what it gives on one machine."""
+
+import json
+import os
+import pickle
+import signal
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import wakeline
+from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, assert_same, fleet, run
+from tests.servers import closed_port
+from tests.support import unavailable
+from wakeline.core.errors import ConfigError, RunError
+from wakeline.engine.cluster import workers
+from wakeline.engine.sorting import Run
+from wakeline.formats.decoders import parquet
+
+SOURCE = {"path": "vans.parquet", **KEYS}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    try:
+        from distributed import LocalCluster
+    except ImportError:
+        unavailable("Dask is not installed")
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **local) as started:
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def vans(tmp_path, monkeypatch):
+    monkeypatch.setenv("WAKELINE_BUFFER_MB", "0.15")
+    rows = fleet(1).sample(fraction=1, shuffle=True, seed=1)
+    rows = rows.with_columns(id=pl.when(pl.int_range(pl.len()) % 250 > 0).then("id"))
+    rows.write_parquet(tmp_path / "vans.parquet", row_group_size=50)
+
+
+def on(cluster, folder, steps, source=SOURCE):
+    return run(folder, source, steps, "cluster", cluster=cluster.scheduler_address)
+
+
+def test_every_tool_by_track_and_no_row_but_the_rejected_reaches_the_client(
+    cluster, tmp_path, monkeypatch, capsys
+):
+    expected, seen, read = run(tmp_path, SOURCE, BY_TRACK), [], Run.read
+    monkeypatch.setattr(parquet, "to_records", lambda *_: pytest.fail("The client read rows."))
+    monkeypatch.setattr(Run, "read", lambda *each: seen.append(read(*each)) or seen[-1])
+    assert_same(on(cluster, tmp_path, BY_TRACK), expected)
+    assert sum(map(len, seen)) == expected[0].rejected == 3
+    assert "one worker" not in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("names", [["near"], ["first_of_job"], ["renamed", "job_gaps"]], ids=str)
+def test_steps_that_need_all_tracks_run_on_one_worker(names, cluster, tmp_path, capsys):
+    steps = {name: ACROSS_TRACKS[name] for name in names}
+    assert_same(on(cluster, tmp_path, steps), run(tmp_path, SOURCE, steps))
+    assert f"'{names[-1]}' needs the rows of all tracks" in capsys.readouterr().err
+
+
+def test_a_table_with_no_tracks_keeps_its_order_and_gets_its_types(cluster, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "\n".join(["n,v", *(f"{-n},{n}" for n in range(3_000)), "1,.5\n"])
+    )
+    source = {"path": "a.csv"}
+    assert_same(on(cluster, tmp_path, {}, source), run(tmp_path, source))
+
+
+def test_the_client_writes_what_is_no_file(cluster, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outputs = {"shown": {"type": "stdout"}, "kept": {"type": "file", "path": "out.jsonl"}}
+    analytic = {"sources": {"vans": {"type": "file", **SOURCE}}, "outputs": outputs}
+    wakeline.run(analytic, cluster=cluster.scheduler_address)
+    shown = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert len(shown) == 597
+    assert shown == list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+
+
+def test_a_failure_on_a_worker_names_its_step_and_leaves_the_outputs(cluster, tmp_path):
+    def fail(rows):
+        return rows.drop("v") if rows.height else rows
+
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster/own.parquet").write_text("old")
+    with pytest.raises(RunError, match=r"steps\.own\.function: It returned"):
+        on(cluster, tmp_path, {"own": {"tool": "python", "function": fail}})
+    assert (tmp_path / "cluster/own.parquet").read_text() == "old"
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_workers_get_no_variable_that_the_analytic_does_not_use(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNUSED", "an unrelated secret")
+    sent, spread = [], workers.Workers.spread
+    monkeypatch.setattr(
+        workers.Workers, "spread", lambda own, jobs: sent.extend(jobs) or spread(own, jobs)
+    )
+    on(cluster, tmp_path, {"high": BY_TRACK["high"]})
+    assert sent
+    assert b"unrelated" not in pickle.dumps(sent)
+
+
+def test_a_worker_with_another_version_is_named(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(workers.Workers, "_ask", lambda *_: {"tcp://one": "2.7.18"})
+    with pytest.raises(RunError, match=r"The worker tcp://one has Python 2\.7\.18"):
+        on(cluster, tmp_path, {})
+
+
+def test_a_folder_that_workers_do_not_see_is_refused(cluster, tmp_path, monkeypatch):
+    blind_to = workers.Workers.blind_to
+    monkeypatch.setattr(workers.Workers, "blind_to", lambda own, path: blind_to(own, path / "no"))
+    with pytest.raises(RunError, match=r"(?s)does not see the folder.*WAKELINE_SCRATCH"):
+        on(cluster, tmp_path, {})
+
+
+def test_a_scheduler_that_is_not_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "CONNECT_S", 0.2)
+    with closed_port() as port, pytest.raises(RunError, match="No Dask scheduler answers at"):
+        run(tmp_path, SOURCE, cluster=f"tcp://127.0.0.1:{port}")
+    with pytest.raises(ConfigError, match="not a scheduler's address"):
+        run(tmp_path, SOURCE, cluster="")
+
+
+def test_a_worker_that_is_killed_costs_nothing(cluster, tmp_path):
+    client, mark = os.getpid(), tmp_path / "killed"
+
+    def die_once(rows):
+        if rows.height and os.getpid() != client and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rows
+
+    steps = {name: BY_TRACK[name] for name in ("gaps", "trips")}
+    steps["own"] = {"tool": "python", "from": "gaps", "function": die_once}
+    assert_same(on(cluster, tmp_path, steps), run(tmp_path, SOURCE, steps))
+    assert mark.exists()
