@@ -13,7 +13,19 @@ import { Crashed, NoSuchPage, Shell } from "./shell/Shell";
 
 takeTokenFromAddress();
 
+const Items = lazy(() => import("./pages/items"));
+const Wizard = lazy(() => import("./pages/wizard"));
+
+// server/console.py names these too, so that each can be opened by its address.
 const pages = [
+  ...(["feeds", "sources", "analytics"] as const).map((kind) => ({
+    path: kind,
+    element: <Items key={kind} kind={kind} />,
+  })),
+  { path: "feeds/:name", element: <Wizard kind="feeds" /> },
+  { path: "sources/:name", element: <Wizard kind="sources" /> },
+  { path: "analytics/:name", Component: lazy(() => import("./pages/editor")) },
+  { path: "settings", Component: lazy(() => import("./pages/settings")) },
   { index: true, Component: lazy(() => import("./pages/live")) },
   { path: "layers/:name?", Component: lazy(() => import("./pages/layers")) },
   { path: "health", Component: lazy(() => import("./pages/health")) },

@@ -6,6 +6,7 @@ export interface Labelled {
   "aria-label"?: string;
   "aria-describedby"?: string;
   "aria-invalid"?: boolean;
+  "aria-required"?: boolean;
 }
 
 interface FieldProps {

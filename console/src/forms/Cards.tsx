@@ -1,0 +1,50 @@
+import type { Component } from "../api/resources";
+import { Prose } from "../ui";
+import "./forms.css";
+
+const TITLES: Record<string, string> = {
+  http: "Receive by HTTP",
+  poll: "Poll an address",
+  mqtt: "MQTT",
+  tcp: "TCP",
+  websocket: "WebSocket",
+  postgres: "PostgreSQL",
+  stdout: "Standard output",
+};
+
+export const titleOf = (component: Component) => TITLES[component.name] ?? component.title;
+
+export interface Choice {
+  name: string;
+  title: string;
+  summary: string;
+}
+
+export const choicesOf = (components: Component[]): Choice[] =>
+  components
+    .filter((each) => !each.is_on_disk_only)
+    .map((each) => ({ ...each, title: titleOf(each) }));
+
+/** Cards to choose one of. */
+export function Cards({
+  choices,
+  onChoose,
+}: {
+  choices: Choice[];
+  onChoose: (name: string) => void;
+}) {
+  return (
+    <ul className="cards plain">
+      {choices.map(({ name, title, summary }) => (
+        <li key={name}>
+          <button type="button" onClick={() => onChoose(name)}>
+            <strong>{title}</strong>{" "}
+            <span className="muted small">
+              <Prose text={summary} />
+            </span>
+          </button>
+        </li>
+      ))}
+    </ul>
+  );
+}

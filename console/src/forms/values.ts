@@ -1,0 +1,40 @@
+export type Settings = Record<string, unknown>;
+
+export const isMapping = (value: unknown): value is Settings =>
+  typeof value === "object" && value !== null && !Array.isArray(value);
+
+export const asMapping = (value: unknown): Settings => (isMapping(value) ? value : {});
+
+/** Many lists may be written as their only item. */
+export const asList = (value: unknown): unknown[] =>
+  Array.isArray(value) ? value : value == null ? [] : [value];
+
+export const asText = (value: unknown) => (value == null ? "" : String(value));
+
+export const isSame = (one: unknown, other: unknown) =>
+  JSON.stringify(one) === JSON.stringify(other);
+
+/** With these keys set where they stand, and those that are undefined left out. */
+export const changed = (settings: Settings, changes: Settings): Settings =>
+  Object.fromEntries(
+    Object.entries({ ...settings, ...changes }).filter(([, value]) => value !== undefined),
+  );
+
+export const without = (settings: Settings, keys: readonly string[]): Settings =>
+  Object.fromEntries(Object.entries(settings).filter(([key]) => !keys.includes(key)));
+
+export const unlessEmpty = <T extends object>(value: T) =>
+  Object.keys(value).length ? value : undefined;
+
+/** Both sides' changes to `base`. Where both changed one value, mine counts. */
+export function combined(base: unknown, mine: unknown, theirs: unknown): unknown {
+  if (isSame(base, mine)) return theirs;
+  if (!isMapping(mine) || !isMapping(theirs)) return mine;
+  const keys = Object.keys({ ...theirs, ...mine });
+  return changed(
+    {},
+    Object.fromEntries(
+      keys.map((key) => [key, combined(asMapping(base)[key], mine[key], theirs[key])]),
+    ),
+  );
+}

@@ -1,0 +1,28 @@
+import { lazy, Suspense } from "react";
+import type { Models } from "../api/client";
+import { Empty, Loading } from "../ui";
+import "./items.css";
+
+const RowsMap = lazy(async () => ({ default: (await import("../map/RowsMap")).RowsMap }));
+
+export type Rows = Models["Rows"];
+
+export function MapOfRows({ rows, label }: { rows?: Rows | null; label: string }) {
+  return (
+    <div className="map-of-rows">
+      {rows?.features.some(({ geometry }) => geometry) ? (
+        <Suspense fallback={<Loading />}>
+          <RowsMap features={rows as unknown as GeoJSON.FeatureCollection} label={label} />
+        </Suspense>
+      ) : (
+        <Empty title="No positions">Rows that have a position show here.</Empty>
+      )}
+    </div>
+  );
+}
+
+/** The rows as `RowsTable` takes them. */
+export const tableOf = (rows: Rows) => ({
+  rows: rows.features.map(({ properties }) => properties),
+  fields: rows.fields.map(({ name }) => name),
+});

@@ -1,0 +1,164 @@
+import { Eye, Plus } from "lucide-react";
+import { useState } from "react";
+import { useNavigate } from "react-router";
+import { itemPath } from "../../items/names";
+import { Opened, type Opening } from "../../items/Opened";
+import { SaveFailure } from "../../items/SaveState";
+import { useEditing } from "../../items/useEditing";
+import { YamlPane } from "../../items/YamlPane";
+import {
+  Button,
+  formatCount,
+  formatRate,
+  Notice,
+  ProblemNotice,
+  Prose,
+  plural,
+  Tabs,
+  useTitle,
+} from "../../ui";
+import { AddDialog, type Adding } from "./AddDialog";
+import type { Part } from "./analytic";
+import { Graph } from "./Graph";
+import { Header, RunTrouble } from "./Header";
+import { Inspector } from "./Inspector";
+import { type Previewing, RowsPane, usePreview } from "./RowsPane";
+import { SchedulePane } from "./SchedulePane";
+import { Starter } from "./Starter";
+import { type Analytic, useAnalytic } from "./useAnalytic";
+import "./editor.css";
+
+export default function EditorPage() {
+  return <Opened kind="analytics">{(opening) => <Editor {...opening} />}</Opened>;
+}
+
+const PANES = { settings: "Settings", yaml: "YAML", schedule: "Schedule and runs" };
+
+function Editor({ catalog, item }: Opening) {
+  useTitle(item?.name ?? "New analytic");
+  const navigate = useNavigate();
+  const editing = useEditing(
+    "analytics",
+    item,
+    ({ name }) => item || navigate(itemPath("analytics", name), { replace: true }),
+  );
+  const analytic = useAnalytic(editing, catalog);
+  const preview = usePreview(editing);
+  const [pane, setPane] = useState<keyof typeof PANES>(
+    item?.settings === null ? "yaml" : "settings",
+  );
+  const [adding, setAdding] = useState<Adding>();
+  const { parts, selected, isLocked } = analytic;
+  const shown = selected ?? (preview.isOn ? parts.at(-1) : undefined);
+
+  function select(id?: string) {
+    analytic.select(id);
+    if (id && pane === "schedule") setPane("settings");
+  }
+
+  return (
+    <div className="editor">
+      <Header editing={editing} analytic={analytic} />
+      <div className="editor-notices stack tight">
+        <SaveFailure editing={editing} />
+        <RunTrouble status={analytic.status} />
+      </div>
+      <div className="canvas">
+        <div className="row spread toolbar">
+          <div className="row">
+            {(["input", "step", "output"] as const).map((each) => (
+              <Button
+                key={each}
+                icon={Plus}
+                aria-label={`Add ${each}`}
+                disabled={isLocked}
+                onClick={() => setAdding(each)}
+              >
+                <span className="capital">{each}</span>
+              </Button>
+            ))}
+          </div>
+          <Button
+            icon={Eye}
+            aria-pressed={preview.isOn}
+            disabled={!parts.length}
+            onClick={preview.toggle}
+          >
+            Preview
+          </Button>
+        </div>
+        {parts.length ? (
+          <Graph
+            parts={parts}
+            selected={selected}
+            onSelect={select}
+            onConnect={isLocked ? () => {} : analytic.connect}
+            noteOf={(part) => noteOf(part, analytic, preview)}
+          />
+        ) : (
+          <Starter editing={editing} analytic={analytic} />
+        )}
+        <div className="canvas-notices stack tight">
+          {analytic.looseProblems.map((problem) => (
+            <ProblemNotice key={problem.message} problem={problem} />
+          ))}
+          {analytic.warnings.map(({ message }) => (
+            <Notice key={message} tone="warn">
+              <Prose text={message} />
+            </Notice>
+          ))}
+        </div>
+        {shown && <RowsPane part={shown} analytic={analytic} preview={preview} />}
+      </div>
+      <aside className="side" aria-label="Details">
+        <Tabs label="Details" tabs={PANES} value={pane} onChange={setPane}>
+          {pane === "yaml" ? (
+            <YamlPane editing={editing} converted={analytic.converted} />
+          ) : (
+            <fieldset className="stack" disabled={isLocked}>
+              {isLocked && analytic.converted.error && (
+                <Notice tone="warn">Mend the YAML first: it cannot be read.</Notice>
+              )}
+              {pane === "settings" ? (
+                <Inspector key={selected?.id} analytic={analytic} />
+              ) : (
+                <SchedulePane analytic={analytic} isDirty={editing.isDirty} />
+              )}
+            </fieldset>
+          )}
+        </Tabs>
+      </aside>
+      {adding && (
+        <AddDialog
+          adding={adding}
+          analytic={analytic}
+          onClose={() => {
+            setAdding(undefined);
+            setPane(pane === "schedule" ? "settings" : pane);
+          }}
+        />
+      )}
+    </div>
+  );
+}
+
+function noteOf(part: Part, { problemsOf, status }: Analytic, preview: Previewing) {
+  const [problem] = problemsOf(part);
+  if (problem) return { text: problem.message, isBad: true };
+  if (preview.isOn) {
+    const rows = preview.rowsOf(part);
+    return { text: rows ? `${plural(rows.total, "row")} in preview` : "" };
+  }
+  if (status?.state !== "running") return { text: "" };
+  const output = part.section === "outputs" ? status.outputs[part.name] : undefined;
+  if (output?.cause) return { text: output.cause, isBad: true };
+  const flow = part.section === "outputs" ? output : status.steps[part.name];
+  if (!flow) return { text: "" };
+  const rest = output?.queued
+    ? `${formatCount(output.queued)} queued`
+    : `${formatCount(flow.rows)} in all`;
+  return {
+    text:
+      part.section === "sources" ? plural(flow.rows, "row") : `${formatRate(flow.rate)} · ${rest}`,
+  };
+}

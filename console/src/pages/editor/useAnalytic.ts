@@ -1,0 +1,132 @@
+import { useState } from "react";
+import { type Problem, problemOf } from "../../api/client";
+import type { Catalog } from "../../api/resources";
+import { under } from "../../forms/SettingsForm";
+import { settingsOfComponent } from "../../forms/shape";
+import { changed, type Settings } from "../../forms/values";
+import { freeName } from "../../items/names";
+import { useItemStatus, useItems } from "../../items/Switch";
+import { type Editing, useConverted, useValidation } from "../../items/useEditing";
+import {
+  componentOf,
+  downstream,
+  idOf,
+  type Part,
+  partsOf,
+  removed,
+  renamed,
+  type Section,
+  selectorOf,
+  spelledOut,
+  withPart,
+} from "./analytic";
+
+export type Analytic = ReturnType<typeof useAnalytic>;
+
+/** All that the editor's panes share: the parts, what is wrong with them, and their edits. */
+export function useAnalytic(editing: Editing, catalog: Catalog) {
+  const { draft, proposal, saving } = editing;
+  const shelf = useItems().filter(({ kind }) => kind !== "analytics");
+  const status = useItemStatus("analytics", editing.item?.name);
+  const converted = useConverted(proposal);
+  const isTextEdited = Boolean(draft.isTextNewer && draft.text !== draft.base?.text);
+  const settings = (isTextEdited && converted.data?.settings) || draft.settings;
+  const parts = partsOf(settings, shelf, draft.placed);
+  const hasOwnParts = parts.some((part) => part.settings);
+  const validation = useValidation(proposal, hasOwnParts);
+  const [selectedId, select] = useState<string>();
+  const selected = parts.find(({ id }) => id === selectedId);
+
+  const found = hasOwnParts ? validation.data : undefined;
+  const problems: Problem[] =
+    hasOwnParts && validation.error ? [problemOf(validation.error)] : (found?.problems ?? []);
+  const problemsOf = (part: Part) => under(problems, part.section, part.name);
+
+  function set(next: Settings, placed = draft.placed) {
+    editing.edit({ settings: next, placed, isTextNewer: false });
+    saving.reset();
+  }
+  const update = (part: Part, next: Settings) =>
+    set(withPart(settings, part.section, part.name, next));
+  const takenNames = [...parts, ...shelf].map(({ name }) => name);
+
+  function add(section: Section, type: string) {
+    const name = freeName(type.replace(/^(calculate|detect|create|find)_/, ""), takenNames);
+    const flowing = parts.filter((part) => part.section !== "outputs");
+    const above =
+      selected && flowing.includes(selected)
+        ? selected
+        : (flowing.findLast((part) => part.section === "steps") ?? flowing[0]);
+    const from = section === "steps" || section === "outputs" ? above?.name : undefined;
+    set(
+      withPart(
+        spelledOut(settings),
+        section,
+        name,
+        changed({ [selectorOf(section)]: type }, { from }),
+      ),
+    );
+    select(idOf(section, name));
+  }
+
+  function connect(from: Part, to: Part) {
+    if (!to.settings || downstream(parts, to).has(from) || to.from.includes(from.name)) return;
+    const component = componentOf(catalog, to);
+    const own = component ? settingsOfComponent(component) : [];
+    const takesSeveral = own.some(({ key, isRequired }) => key === "from" && isRequired);
+    const looks =
+      own.some(({ key }) => key === "with") &&
+      to.from.length > 0 &&
+      (from.section === "sources" || !to.settings.with);
+    update(
+      to,
+      changed(
+        to.settings,
+        looks ? { with: from.name } : { from: takesSeveral ? [...to.from, from.name] : from.name },
+      ),
+    );
+    select(to.id);
+  }
+
+  return {
+    catalog,
+    shelf,
+    status,
+    converted,
+    settings,
+    parts,
+    selected,
+    select,
+    takenNames,
+    set,
+    update,
+    add,
+    connect,
+    problemsOf,
+    shapes: found?.shapes ?? {},
+    warnings: found?.warnings ?? [],
+    /** The problems that belong to no node. */
+    looseProblems: problems.filter(
+      ({ key }) => !parts.some(({ section, name }) => key[0] === section && key[1] === name),
+    ),
+    isLive: parts.some(({ section }) => section === "feeds"),
+    /** While edited YAML is unread or unreadable, a form's edit would overwrite it. */
+    isLocked:
+      (isTextEdited || editing.item?.settings === null) &&
+      Boolean(draft.isTextNewer) &&
+      !converted.isCurrent,
+    place(kind: Section, name: string) {
+      editing.edit({ placed: [...(draft.placed ?? []), name] });
+      select(idOf(kind, name));
+    },
+    remove: (part: Part) =>
+      set(
+        removed(settings, part),
+        parts.filter((each) => !each.settings && each !== part).map(({ name }) => name),
+      ),
+    rename(part: Part, name: string) {
+      set(renamed(settings, part, name));
+      select(idOf(part.section, name));
+    },
+  };
+}

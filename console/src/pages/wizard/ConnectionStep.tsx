@@ -1,0 +1,102 @@
+import { useMutation } from "@tanstack/react-query";
+import { Plug } from "lucide-react";
+import { api, problemOf, reply } from "../../api/client";
+import type { Component } from "../../api/resources";
+import { Cards, choicesOf, titleOf } from "../../forms/Cards";
+import { beside, SettingsForm } from "../../forms/SettingsForm";
+import { settingsOfComponent } from "../../forms/shape";
+import { changed, isSame } from "../../forms/values";
+import type { Editing, Proposal } from "../../items/useEditing";
+import { Button, Notice, ProblemNotice, Prose } from "../../ui";
+import type { StepProps } from "./parts";
+
+export function TypeChoice({ editing, components }: { editing: Editing; components: Component[] }) {
+  function choose(type: string) {
+    const settings = components.filter(({ name }) => name === type).flatMap(settingsOfComponent);
+    const kept = Object.entries(editing.draft.settings).filter(([key]) =>
+      settings.some((setting) => setting.key === key),
+    );
+    // The interval is asked for later, but the connection cannot be tested without one.
+    const every = settings.some(({ key, isRequired }) => key === "every" && isRequired)
+      ? "30 s"
+      : undefined;
+    editing.setSettings(changed({ type, every }, Object.fromEntries(kept)));
+  }
+  return <Cards choices={choicesOf(components)} onChoose={choose} />;
+}
+
+export function useConnectionTest({ proposal }: Editing) {
+  const testing = useMutation({
+    mutationFn: (body: Proposal) =>
+      reply(api.POST("/api/drafts/connect", { body })).catch((error) => ({
+        is_connected: false,
+        problem: problemOf(error),
+      })),
+  });
+  return {
+    isTesting: testing.isPending,
+    /** Of the settings as they stand. */
+    result: isSame(testing.variables, proposal) ? testing.data : undefined,
+    test: async () => (await testing.mutateAsync(proposal)).is_connected,
+  };
+}
+
+export function ConnectionStep({
+  editing,
+  component,
+  settings,
+  value,
+  problems,
+  connection,
+}: StepProps & { connection: ReturnType<typeof useConnectionTest> }) {
+  const failures = connection.result?.problem ? [connection.result.problem] : [];
+  const isPushed = editing.kind === "feeds" && component.name === "http";
+  return (
+    <div className="stack narrow">
+      <div className="row spread nowrap chosen">
+        <p>
+          <strong>{titleOf(component)}</strong>
+          <br />
+          <span className="muted small">
+            <Prose text={component.summary} />
+          </span>
+        </p>
+        <Button onClick={() => editing.setSettings(changed(value, { type: undefined }))}>
+          Change type
+        </Button>
+      </div>
+      <SettingsForm
+        key={component.name}
+        settings={settings}
+        value={value}
+        onChange={editing.setSettings}
+        problems={failures.length ? failures : problems}
+      />
+      {isPushed ? (
+        <IngestAddress name={editing.draft.name} />
+      ) : (
+        <div>
+          <Button icon={Plug} busy={connection.isTesting} onClick={connection.test}>
+            Test connection
+          </Button>
+        </div>
+      )}
+      {connection.result?.is_connected && !isPushed && (
+        <Notice tone="good">The connection works.</Notice>
+      )}
+      {beside(failures, settings).map((problem) => (
+        <ProblemNotice key={problem.message} problem={problem} />
+      ))}
+    </div>
+  );
+}
+
+export function IngestAddress({ name }: { name: string }) {
+  return (
+    <Notice>
+      Senders post rows to{" "}
+      <code>{`${location.origin}/ingest/${encodeURIComponent(name) || "NAME"}`}</code>, with the
+      header <code>Authorization: Bearer TOKEN</code>.
+    </Notice>
+  );
+}

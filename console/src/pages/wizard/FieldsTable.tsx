@@ -1,0 +1,199 @@
+import { Plus, X } from "lucide-react";
+import { useState } from "react";
+import type { Models } from "../../api/client";
+import { asMapping, asText, changed, type Settings, unlessEmpty } from "../../forms/values";
+import { Button, type Column, IconButton, Notice, plural, Table } from "../../ui";
+
+const TYPES = {
+  text: "Text",
+  int: "Whole number",
+  float: "Number",
+  bool: "Yes or no",
+  time: "Date and time",
+};
+const NAMING_FIELDS = ["x", "y", "z", "geometry", "time", "end_time", "track", "id"];
+
+type Sampled = Models["Column"];
+
+/** A field's options may be written as its type alone. */
+function optionsOf(settings: Settings, name: string): Settings {
+  const written = asMapping(settings.fields)[name];
+  return typeof written === "string" ? { type: written } : asMapping(written);
+}
+
+function withOptions(settings: Settings, name: string, changes: Settings): Settings {
+  const before = optionsOf(settings, name);
+  const after = changed(before, changes);
+  const written = Object.keys(after).join() === "type" ? after.type : unlessEmpty(after);
+  const fields = unlessEmpty(changed(asMapping(settings.fields), { [name]: written }));
+  // Key fields go by the new name.
+  const [old, now] = [before.rename ?? name, after.rename ?? name];
+  const follow = (each: unknown): unknown =>
+    Array.isArray(each) ? each.map(follow) : each === old ? now : each;
+  return changed(settings, {
+    fields,
+    ...Object.fromEntries(NAMING_FIELDS.map((key) => [key, follow(settings[key])])),
+  });
+}
+
+interface Props {
+  columns: Sampled[];
+  value: Settings;
+  onChange: (value: Settings) => void;
+}
+
+export function FieldsTable({ columns, value, onChange }: Props) {
+  const names = [
+    ...new Set([...columns.map(({ name }) => name), ...Object.keys(asMapping(value.fields))]),
+  ];
+  const rows = names.map((name) => {
+    const options = optionsOf(value, name);
+    const set = (changes: Settings) => onChange(withOptions(value, name, changes));
+    return {
+      name,
+      options,
+      set,
+      isUsed: options.type !== "drop",
+      sampled: columns.find((column) => column.name === name),
+    };
+  });
+  const nameOf = ({ name, options }: (typeof rows)[number]) => asText(options.rename ?? name);
+  const table: Column<(typeof rows)[number]>[] = [
+    {
+      title: "Field",
+      cell: ({ name, isUsed, set, sampled }) => (
+        <label className="check">
+          <input
+            type="checkbox"
+            aria-label={`Use ${name}`}
+            checked={isUsed}
+            onChange={() => set({ type: isUsed ? "drop" : sampled ? undefined : "text" })}
+          />
+          {name}
+        </label>
+      ),
+    },
+    {
+      title: "Rename to",
+      cell: ({ name, options, isUsed, set }) => (
+        <Rename
+          key={asText(options.rename)}
+          name={name}
+          disabled={!isUsed}
+          saved={asText(options.rename)}
+          taken={rows.filter((row) => row.isUsed && row.name !== name).map(nameOf)}
+          onRename={(rename) => set({ rename })}
+        />
+      ),
+    },
+    {
+      title: "Type",
+      cell: ({ name, options, isUsed, set, sampled }) => {
+        const type = isUsed ? asText(options.type ?? sampled?.type) : "";
+        return (
+          <select
+            aria-label={`Type of ${name}`}
+            disabled={!isUsed}
+            value={type}
+            onChange={(event) => set({ type: event.target.value })}
+          >
+            {Object.entries({ [type]: type, ...TYPES }).map(([key, title]) => (
+              <option key={key} value={key}>
+                {title}
+              </option>
+            ))}
+          </select>
+        );
+      },
+    },
+    {
+      title: "Examples",
+      className: "examples muted",
+      cell: ({ name, sampled, set }) =>
+        sampled ? (
+          [...new Set(sampled.values.filter(Boolean))].slice(0, 3).join(", ")
+        ) : (
+          <IconButton
+            icon={X}
+            label={`Remove ${name}`}
+            onClick={() => set({ type: undefined, rename: undefined, missing: undefined })}
+          />
+        ),
+    },
+  ];
+  return (
+    <div className="stack tight fields">
+      {columns
+        .filter(({ lost }) => lost > 0)
+        .map(({ name, lost, losses }) => (
+          <Notice key={name} tone="warn">
+            <strong>{name}</strong> loses {plural(lost, "value")} of the sample with this type.{" "}
+            {losses[0]}
+          </Notice>
+        ))}
+      {rows.length > 0 && (
+        <Table label="Fields" columns={table} rows={rows} rowKey={({ name }) => name} />
+      )}
+      <NewField
+        taken={names}
+        onAdd={(name) => onChange(withOptions(value, name, { type: "text" }))}
+      />
+    </div>
+  );
+}
+
+/** Takes effect on leaving, since a half-typed name may be another field's. */
+function Rename({
+  name,
+  saved,
+  taken,
+  disabled,
+  onRename,
+}: {
+  name: string;
+  saved: string;
+  taken: string[];
+  disabled: boolean;
+  onRename: (name?: string) => void;
+}) {
+  const [typed, setTyped] = useState(saved);
+  const isTaken = taken.includes(typed.trim() || name) && !disabled;
+  return (
+    <>
+      <input
+        aria-label={`Rename ${name} to`}
+        aria-invalid={isTaken}
+        disabled={disabled}
+        value={typed}
+        onChange={(event) => setTyped(event.target.value)}
+        onBlur={() => !isTaken && typed !== saved && onRename(typed.trim() || undefined)}
+        onKeyDown={(event) => event.key === "Enter" && event.currentTarget.blur()}
+      />
+      {isTaken && <p className="field-error">Another field has this name.</p>}
+    </>
+  );
+}
+
+function NewField({ taken, onAdd }: { taken: string[]; onAdd: (name: string) => void }) {
+  const [name, setName] = useState("");
+  return (
+    <form
+      className="row nowrap new-field"
+      onSubmit={(event) => {
+        event.preventDefault();
+        onAdd(name.trim());
+        setName("");
+      }}
+    >
+      <input
+        aria-label="Name of a new field"
+        placeholder="Name of a new field"
+        value={name}
+        onChange={(event) => setName(event.target.value)}
+      />
+      <Button type="submit" icon={Plus} disabled={!name.trim() || taken.includes(name.trim())}>
+        Add field
+      </Button>
+    </form>
+  );
+}

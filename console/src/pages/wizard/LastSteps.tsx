@@ -1,0 +1,100 @@
+import { titleOf } from "../../forms/Cards";
+import { SettingsForm } from "../../forms/SettingsForm";
+import { asList, asText } from "../../forms/values";
+import { useItems } from "../../items/Switch";
+import { Field, Notice, ProblemNotice } from "../../ui";
+import { IngestAddress } from "./ConnectionStep";
+import type { StepProps } from "./parts";
+import type { Sampling } from "./useSample";
+
+export function IntervalStep({ editing, settings, value, problems }: StepProps) {
+  return (
+    <div className="stack narrow">
+      {!settings.some(({ isEssential }) => isEssential) && (
+        <Notice>This feed takes rows as they come, so it needs no polling interval.</Notice>
+      )}
+      <SettingsForm
+        settings={settings}
+        value={value}
+        onChange={editing.setSettings}
+        problems={problems}
+      />
+    </div>
+  );
+}
+
+export function SaveStep({
+  editing,
+  component,
+  settings,
+  value,
+  sample,
+  onSubmit,
+}: StepProps & { sample: Sampling; onSubmit: () => void }) {
+  const { kind, item, draft } = editing;
+  const isTaken =
+    useItems().some((other) => other.kind !== "analytics" && other.name === draft.name) &&
+    !item &&
+    editing.saving.isIdle;
+  const all = { ...sample.data?.derived, ...value };
+  const named = (...keys: string[]) => keys.flatMap((key) => asList(all[key])).join(", ");
+  const facts = {
+    Type: titleOf(component),
+    Fields: asText(sample.data?.rows?.fields.length) || "Taken from the first rows",
+    Location:
+      named("x", "y", "geometry") ||
+      (sample.data?.rows?.keys.includes("position") ? "The data's own geometry" : ""),
+    Time: named("time", "end_time"),
+    "Track id": named("track"),
+    Every: named("every", "refresh"),
+  };
+  return (
+    <form
+      id="naming"
+      className="stack narrow"
+      onSubmit={(event) => {
+        event.preventDefault();
+        if (!isTaken) onSubmit();
+      }}
+    >
+      <Field
+        label="Name"
+        help="Analytics refer to it by this name, so it cannot be changed later."
+        error={isTaken && "A feed or source already has this name."}
+      >
+        {(control) => (
+          <input
+            {...control}
+            required
+            readOnly={Boolean(item)}
+            value={draft.name}
+            onChange={(event) => editing.edit({ name: event.target.value })}
+          />
+        )}
+      </Field>
+      <SettingsForm
+        settings={settings.map((setting) => ({
+          ...setting,
+          isEssential: true,
+          help: "A note for those who use it.",
+        }))}
+        value={value}
+        onChange={editing.setSettings}
+      />
+      <dl className="recap">
+        {Object.entries(facts)
+          .filter(([, fact]) => fact)
+          .map(([title, fact]) => (
+            <div key={title}>
+              <dt className="muted">{title}</dt>
+              <dd>{fact}</dd>
+            </div>
+          ))}
+      </dl>
+      {sample.problems.map((problem) => (
+        <ProblemNotice key={problem.message} problem={problem} />
+      ))}
+      {kind === "feeds" && component.name === "http" && <IngestAddress name={draft.name} />}
+    </form>
+  );
+}

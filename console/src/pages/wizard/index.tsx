@@ -1,0 +1,194 @@
+import { useMutation } from "@tanstack/react-query";
+import { useEffect, useRef } from "react";
+import { useNavigate, useSearchParams } from "react-router";
+import { problemOf } from "../../api/client";
+import { upload } from "../../api/resources";
+import { changed } from "../../forms/values";
+import { NOUNS } from "../../items/names";
+import { Opened, type Opening } from "../../items/Opened";
+import { DiscardButton, SaveFailure } from "../../items/SaveState";
+import { useConverted, useEditing } from "../../items/useEditing";
+import { YamlPane } from "../../items/YamlPane";
+import { Button, Notice, Page } from "../../ui";
+import { ConnectionStep, TypeChoice, useConnectionTest } from "./ConnectionStep";
+import { KeysStep } from "./KeysStep";
+import { IntervalStep, SaveStep } from "./LastSteps";
+import { STEPS, settingsAt } from "./parts";
+import { SchemaStep } from "./SchemaStep";
+import { useSample } from "./useSample";
+import "./wizard.css";
+
+export default function WizardPage({ kind }: { kind: "feeds" | "sources" }) {
+  return (
+    <Opened kind={kind}>
+      {(opening) =>
+        opening.item?.settings === null ? (
+          <Unreadable {...opening} />
+        ) : (
+          <Wizard {...opening} kind={kind} />
+        )
+      }
+    </Opened>
+  );
+}
+
+function Wizard({ kind, catalog, item }: Opening & { kind: "feeds" | "sources" }) {
+  const navigate = useNavigate();
+  const editing = useEditing(kind, item, ({ name }) =>
+    navigate(`/${kind}`, { state: item ? null : { made: name } }),
+  );
+  const { draft, saving } = editing;
+  const component = catalog[kind].find(({ name }) => name === draft.settings.type);
+
+  const [search, setSearch] = useSearchParams();
+  const step = (component && STEPS[Number(search.get("step")) - 1]) || "Connection";
+  const at = STEPS.indexOf(step);
+  const go = (to: number) => setSearch({ ...Object.fromEntries(search), step: String(to + 1) });
+  const heading = useRef<HTMLHeadingElement>(null);
+  useEffect(() => {
+    if (step) heading.current?.focus();
+  }, [step]);
+
+  const connection = useConnectionTest(editing);
+  const sample = useSample(editing, at > 0);
+
+  const finishing = useMutation({
+    async mutationFn() {
+      // What was confirmed is written down, so that other data cannot make it another guess.
+      const derived = Object.entries(item ? {} : (sample.data?.derived ?? {})).filter(
+        ([key]) => !(key in draft.settings),
+      );
+      let settings = changed(draft.settings, Object.fromEntries(derived));
+      if (draft.pasted && kind === "feeds") {
+        const file = await upload(
+          `samples/${draft.name}-${Date.now().toString(36)}.sample`,
+          draft.pasted,
+          false,
+        );
+        settings = changed(settings, { sample: file.path });
+        editing.edit({
+          settings: changed(draft.settings, { sample: file.path }),
+          pasted: undefined,
+        });
+      }
+      saving.mutate({ ...draft, settings, isTextNewer: false });
+    },
+  });
+
+  async function next() {
+    if (step !== "Connection" || connection.result || (await connection.test())) go(at + 1);
+  }
+
+  const problems = [
+    ...(saving.error ? [problemOf(saving.error)] : []),
+    ...(at > 0 ? sample.problems : []),
+  ];
+  const props = component && {
+    editing,
+    component,
+    settings: settingsAt(step, component),
+    value: draft.settings,
+    problems,
+  };
+  const isLast = step === "Save";
+  return (
+    <Page
+      title={item?.name ?? `New ${NOUNS[kind]}`}
+      actions={<DiscardButton editing={editing} onDiscarded={() => navigate(`/${kind}`)} />}
+    >
+      <nav aria-label="Steps">
+        <ol className="steps plain">
+          {STEPS.map((each, number) => (
+            <li key={each}>
+              <button
+                type="button"
+                aria-current={each === step ? "step" : undefined}
+                disabled={!component}
+                onClick={() => go(number)}
+              >
+                <span className="step-number">{number + 1}</span>{" "}
+                <span className="step-title">{each}</span>
+              </button>
+            </li>
+          ))}
+        </ol>
+      </nav>
+      <section className="card wizard">
+        <h2 ref={heading} tabIndex={-1}>
+          {component ? QUESTIONS[step] : "Where do the rows come from?"}
+        </h2>
+        {!props && <TypeChoice editing={editing} components={catalog[kind]} />}
+        {props && step === "Connection" && <ConnectionStep {...props} connection={connection} />}
+        {props && step === "Schema" && <SchemaStep {...props} sample={sample} />}
+        {props && step === "Key fields" && <KeysStep {...props} sample={sample} />}
+        {props && step === "Interval" && <IntervalStep {...props} />}
+        {props && isLast && <SaveStep {...props} sample={sample} onSubmit={finishing.mutate} />}
+      </section>
+      {component && (
+        <footer className="wizard-foot stack tight">
+          <SaveFailure editing={editing} />
+          <div className="row spread">
+            <Button disabled={at === 0} onClick={() => go(at - 1)}>
+              Back
+            </Button>
+            <div className="row">
+              {!isLast && (
+                <Button
+                  variant={item ? "plain" : "primary"}
+                  busy={connection.isTesting}
+                  onClick={next}
+                >
+                  {step === "Connection" && connection.result?.problem ? "Go on anyway" : "Next"}
+                </Button>
+              )}
+              {(isLast || item) && (
+                <Button
+                  variant="primary"
+                  type="submit"
+                  form={isLast ? "naming" : undefined}
+                  busy={finishing.isPending || saving.isPending}
+                  onClick={isLast ? undefined : () => finishing.mutate()}
+                >
+                  Save
+                </Button>
+              )}
+            </div>
+          </div>
+        </footer>
+      )}
+    </Page>
+  );
+}
+
+const QUESTIONS = {
+  Connection: "Connect to the data",
+  Schema: "Confirm the schema",
+  "Key fields": "Say where, when and what",
+  Interval: "Choose how often",
+  Save: "Name it and save",
+};
+
+/** A file that is no valid YAML has no settings to make forms from. */
+function Unreadable({ kind, item }: Opening) {
+  const editing = useEditing(kind, item, () => {});
+  return (
+    <Page
+      title={editing.draft.name}
+      actions={
+        <Button
+          variant="primary"
+          busy={editing.saving.isPending}
+          onClick={() => editing.saving.mutate(editing.draft)}
+        >
+          Save
+        </Button>
+      }
+    >
+      <Notice tone="warn">
+        This file cannot be read. Once it is mended and saved, it opens in the wizard.
+      </Notice>
+      <SaveFailure editing={editing} />
+      <YamlPane editing={editing} converted={useConverted(editing.proposal)} />
+    </Page>
+  );
+}

@@ -1,0 +1,46 @@
+/** Which of an input's settings each step of the wizard asks for. */
+import type { Problem } from "../../api/client";
+import type { Component } from "../../api/resources";
+import { picked, type Setting, settingsOfComponent } from "../../forms/shape";
+import type { Settings } from "../../forms/values";
+import type { Editing } from "../../items/useEditing";
+
+export const STEPS = ["Connection", "Schema", "Key fields", "Interval", "Save"] as const;
+export type Step = (typeof STEPS)[number];
+
+export const KEY_GROUPS = {
+  Location: { first: ["x", "y", "geometry"], more: ["z", "crs", "radius"] },
+  Time: { first: ["time", "end_time", "time_format"], more: ["time_zone", "max_future"] },
+  Identity: { first: ["track", "id"], more: [] },
+};
+const KEYS = Object.values(KEY_GROUPS).flatMap(({ first, more }) => [...first, ...more]);
+const INTERVALS = ["every", "refresh"];
+const TIMING = ["period", "snapshot", "overlap", "start", "grace", "retain", "max_backlog"];
+
+export function stepOf({ key, part }: Pick<Setting, "key" | "part">): Step {
+  if (key === "summary") return "Save";
+  if (KEYS.includes(key)) return "Key fields";
+  if (part === "reading") return "Schema";
+  return [...INTERVALS, ...TIMING].includes(key) ? "Interval" : "Connection";
+}
+
+export function settingsAt(step: Step, component: Component): Setting[] {
+  const own = settingsOfComponent(component).filter((setting) => stepOf(setting) === step);
+  return step === "Interval" ? arranged(own, INTERVALS, TIMING) : own;
+}
+
+export const arranged = (settings: Setting[], first: string[], more: string[]) =>
+  picked(settings, [...first, ...more]).map((setting) => ({
+    ...setting,
+    isEssential: first.includes(setting.key),
+  }));
+
+export interface StepProps {
+  editing: Editing;
+  component: Component;
+  /** The settings that this step asks for. */
+  settings: Setting[];
+  /** The item's settings as they stand. */
+  value: Settings;
+  problems: Problem[];
+}
