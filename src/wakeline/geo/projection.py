@@ -1,4 +1,4 @@
-"""From any coordinate system to WGS 84."""
+"""From any coordinate system to WGS 84, and back."""
 
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -37,12 +37,15 @@ def is_wgs84(crs: str | None) -> bool:
     return _system(crs).equals("EPSG:4326", ignore_axis_order=True)
 
 
-def project_points(x: Floats, y: Floats, crs: str | None) -> tuple[Floats, Floats]:
-    """Longitudes and latitudes, with NaN for both where there are none."""
+def project_points(
+    x: Floats, y: Floats, crs: str | None, *, back: bool = False
+) -> tuple[Floats, Floats]:
+    """Longitudes and latitudes, or `back` from those. NaN for both where there are none."""
     if not is_wgs84(crs):
         # As lists when there is one point, which pyproj would take for a scalar.
         given = (x.tolist(), y.tolist()) if len(x) == 1 else (x, y)
-        x, y = map(np.asarray, _transformer(crs).transform(*given))
+        direction = "INVERSE" if back else "FORWARD"
+        x, y = map(np.asarray, _transformer(crs).transform(*given, direction=direction))
     known = np.isfinite(x) & np.isfinite(y)
     return np.where(known, x, np.nan), np.where(known, y, np.nan)
 

@@ -4,6 +4,7 @@ import orjson
 import polars as pl
 import shapely
 
+from wakeline.core.kernel import Floats
 from wakeline.formats.encoders.features import features
 from wakeline.formats.encoders.fields import distinct_names
 from wakeline.formats.encoders.spooled import WKB, SpooledEncoder, SpooledField
@@ -17,6 +18,8 @@ GEOMETRY_TYPES = {
     "Polygon": "esriGeometryPolygon",
     "MultiPolygon": "esriGeometryPolygon",
 }
+# How a geometry starts, by its dimension.
+_KEYS = {0: '{"points":[[', 1: '{"paths":[[[', 2: '{"rings":[[['}
 _LARGEST_INTEGER = 2**31 - 1
 _LARGEST_BIG_INTEGER = 2**53 - 1
 
@@ -80,28 +83,23 @@ class EsriJson(SpooledEncoder):
 def esri_geometry(shapes: Geometries, *, is_point: bool) -> pl.Series:
     """Geometry objects as text. Points that are not `is_point` become multipoints."""
     if is_point:
-        point = {"x": shapely.get_x(shapes), "y": shapely.get_y(shapes)}
-        if shapely.has_z(shapes).any():
-            with_z = pl.DataFrame({**point, "z": shapely.get_z(shapes)})
-            text = with_z.to_struct().struct.json_encode().str.replace(',"z":null', "")
-        else:
-            text = pl.DataFrame(point).to_struct().struct.json_encode()
-        return pl.select(pl.when(pl.Series(shapely.is_geometry(shapes))).then(text)).to_series()
+        z = shapely.get_z(shapes) if shapely.has_z(shapes).any() else None
+        return esri_points(shapely.get_x(shapes), shapely.get_y(shapes), z)
     # Esri tells an outer ring from a hole by its direction.
     oriented = shapely.orient_polygons(shapes, exterior_cw=True)
-    return pl.Series([each and _shape(each) for each in oriented], dtype=pl.String)
+    # GEOS writes GeoJSON with no Python loop, and the two differ only in their brackets.
+    text = pl.Series(shapely.to_geojson(oriented).tolist(), dtype=pl.String)
+    key = pl.Series(shapely.get_dimensions(shapes)).replace_strict(_KEYS, default=None)
+    inner = text.str.extract(r'"coordinates":\[+(.*[^\]])\]+\}$')
+    flat = inner.str.replace_all("]]],[[[", "]],[[", literal=True)
+    closing = pl.when(key.str.contains("points")).then(pl.lit("]]}")).otherwise(pl.lit("]]]}"))
+    return pl.select(pl.concat_str(key, flat, closing)).to_series()
 
 
-def _shape(shape: shapely.Geometry) -> str:
-    def vertices(part: shapely.Geometry) -> object:
-        return shapely.get_coordinates(part, include_z=bool(shapely.has_z(part))).tolist()
-
-    parts = shapely.get_parts(shape)
-    match shapely.get_dimensions(shape):
-        case 0:
-            described = {"points": vertices(shape)}
-        case 1:
-            described = {"paths": [vertices(line) for line in parts]}
-        case _:
-            described = {"rings": [vertices(ring) for ring in shapely.get_rings(parts)]}
-    return orjson.dumps(described).decode()
+def esri_points(x: Floats, y: Floats, z: Floats | None) -> pl.Series:
+    """Points as text, and null where x is NaN."""
+    point = pl.DataFrame({"x": x, "y": y} if z is None else {"x": x, "y": y, "z": z})
+    text = point.to_struct().struct.json_encode()
+    if z is not None:
+        text = text.str.replace(',"z":null', "")
+    return point.select(pl.when(pl.col("x").is_finite()).then(text)).to_series()
