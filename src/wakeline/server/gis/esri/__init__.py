@@ -1,0 +1,1 @@
+"""ArcGIS's FeatureServer and StreamServer."""

@@ -1,0 +1,162 @@
+"""What the services say of themselves."""
+
+from typing import Any
+from urllib.parse import quote
+
+from wakeline.server.gis.asking import Asked
+from wakeline.server.gis.esri.features import GEOMETRY_TYPES, described, geometry_head
+from wakeline.server.gis.fields import Fields
+from wakeline.server.gis.pages import MOST_ROWS
+from wakeline.server.gis.systems import WGS84
+from wakeline.store.layers import LayerInfo
+
+Description = dict[str, Any]
+
+# Clients choose their requests by it. Later versions promise formats that are not served here.
+_VERSION = {"currentVersion": 10.81}
+_QUERYING = {
+    "capabilities": "Query",
+    "maxRecordCount": MOST_ROWS,
+    "supportedQueryFormats": "JSON, geoJSON",
+}
+_ABILITIES = (
+    "Pagination",
+    "PaginationOnAggregatedQueries",
+    "OrderBy",
+    "Distinct",
+    "Statistics",
+    "ReturningQueryExtent",
+    "QueryWithDistance",
+)
+_WORLD = (-180.0, -90.0, 180.0, 90.0)
+_BLUE = [0, 114, 178]
+_LINE = {"type": "esriSLS", "style": "esriSLSSolid", "color": [*_BLUE, 255], "width": 1.5}
+_DOT = {
+    "type": "esriSMS",
+    "style": "esriSMSCircle",
+    "color": [*_BLUE, 255],
+    "size": 6,
+    "outline": {**_LINE, "color": [255, 255, 255, 255], "width": 0.5},
+}
+_FILL = {"type": "esriSFS", "style": "esriSFSSolid", "color": [*_BLUE, 64], "outline": _LINE}
+_SYMBOLS = {"point": _DOT, "multipoint": _DOT, "line": _LINE, "polygon": _FILL, "mixed": _FILL}
+
+
+def server(asked: Asked) -> Description:
+    asked.caller.layers()
+    # No token service is named, as there are no user names and passwords to sign in with.
+    return {**_VERSION, "fullVersion": "10.8.1", "authInfo": {"isTokenBasedSecurity": False}}
+
+
+def catalog(asked: Asked) -> Description:
+    services = [
+        {"name": info.name, "type": kind, "url": _address(asked, info, kind)}
+        for info in asked.caller.layers()
+        for kind in ("FeatureServer", "StreamServer")
+    ]
+    return {**_VERSION, "folders": [], "services": services}
+
+
+def feature_service(asked: Asked) -> Description:
+    _, info = asked.layer()
+    entry = {"id": 0, "name": info.name, "parentLayerId": -1, "subLayerIds": None}
+    if info.geometry:
+        entry |= {"type": "Feature Layer", "geometryType": GEOMETRY_TYPES[info.geometry]}
+    return {
+        **_VERSION,
+        **_QUERYING,
+        "serviceDescription": info.summary or "",
+        "hasStaticData": False,
+        "spatialReference": WGS84.reference,
+        "initialExtent": _extent(info),
+        "fullExtent": _extent(info),
+        "units": "esriDecimalDegrees",
+        **_as_layer_or_table(info, entry),
+    }
+
+
+def all_layers(asked: Asked) -> Description:
+    return _as_layer_or_table(asked.layer()[1], feature_layer(asked))
+
+
+def feature_layer(asked: Asked) -> Description:
+    _, info = asked.layer()
+    fields = Fields(info.schema)
+    abilities = {f"supports{each}": True for each in _ABILITIES}
+    return {
+        **_common(info, fields),
+        **_QUERYING,
+        "id": 0,
+        "type": "Feature Layer" if info.geometry else "Table",
+        "defaultVisibility": True,
+        "hasAttachments": False,
+        "hasStaticData": False,
+        "supportsStatistics": True,
+        "supportsAdvancedQueries": True,
+        "useStandardizedQueries": True,
+        "advancedQueryCapabilities": abilities,
+        "dateFieldsTimeReference": {"timeZone": "UTC", "respectsDaylightSaving": False},
+        **({"timeInfo": _time_info(info, fields)} if fields.start else {}),
+    }
+
+
+def stream_service(asked: Asked) -> Description:
+    _, info = asked.layer()
+    fields = Fields(info.schema)
+    # A browser cannot give a WebSocket a header, so it needs a token for the address.
+    token = None if info.public else asked.token_to_show()
+    address = _address(asked, info, "StreamServer").replace("http", "ws", 1)
+    offer = {"transport": "ws", "urls": [address], **({"token": token} if token else {})}
+    track = fields.track or fields.object_id
+    description = {
+        **_common(info, fields),
+        "capabilities": "subscribe",
+        "timeInfo": {**_time_info(info, fields), "trackIdField": track.name},
+        "streamUrls": [offer],
+    }
+    if info.keep == "latest":
+        description["keepLatestArchive"] = {
+            "featuresUrl": f"{_address(asked, info, 'FeatureServer')}/0",
+            "maximumFeatureAge": 0,
+            "updateInterval": 1,
+        }
+    return description
+
+
+def _common(info: LayerInfo, fields: Fields) -> Description:
+    common = {
+        **_VERSION,
+        "name": info.name,
+        "description": info.summary or "",
+        "objectIdField": fields.object_id.name,
+        "displayField": (fields.track or fields.object_id).name,
+        "fields": described(fields.all, info.wide),
+        **geometry_head(info, WGS84, with_z=True),
+    }
+    if info.geometry is None:
+        return common
+    renderer = {"type": "simple", "symbol": _SYMBOLS[info.geometry]}
+    return {**common, "extent": _extent(info), "drawingInfo": {"renderer": renderer}}
+
+
+def _time_info(info: LayerInfo, fields: Fields) -> Description:
+    return {
+        "startTimeField": fields.start and fields.start.name,
+        "endTimeField": fields.end and fields.end.name,
+        "trackIdField": fields.track and fields.track.name,
+        "timeExtent": info.time_extent and [each // 1000 for each in info.time_extent],
+        "hasLiveData": True,
+    }
+
+
+def _extent(info: LayerInfo) -> Description:
+    """QGIS refuses a layer whose extent is not numbers."""
+    return WGS84.extent(info.extent or _WORLD)
+
+
+def _as_layer_or_table(info: LayerInfo, entry: Description) -> Description:
+    return {"layers": [], "tables": [], "layers" if info.geometry else "tables": [entry]}
+
+
+def _address(asked: Asked, info: LayerInfo, kind: str) -> str:
+    return f"{asked.base}/rest/services/{quote(info.name)}/{kind}"

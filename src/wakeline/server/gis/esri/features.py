@@ -1,0 +1,117 @@
+"""Rows as Esri JSON features, and the types of their fields."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+import polars as pl
+import shapely
+
+from wakeline.core.columns import X, Y, Z
+from wakeline.core.kernel import floats
+from wakeline.formats.encoders.esrijson import esri_geometry, esri_points
+from wakeline.formats.encoders.features import each_feature
+from wakeline.formats.encoders.fields import convert
+from wakeline.formats.encoders.values import as_cell
+from wakeline.geo.buffer import buffers, outlines
+from wakeline.geo.paths import single_parts
+from wakeline.geo.shapes import Geometries, Shapes
+from wakeline.server.gis.fields import Field
+from wakeline.server.gis.pages import values_of
+from wakeline.server.gis.systems import System
+from wakeline.store.layers import NUMBER, LayerInfo
+
+# An ArcGIS layer has one type, and only polygons can show rows of every kind.
+GEOMETRY_TYPES = {
+    "point": "esriGeometryPoint",
+    "multipoint": "esriGeometryMultipoint",
+    "line": "esriGeometryPolyline",
+    "polygon": "esriGeometryPolygon",
+    "mixed": "esriGeometryPolygon",
+}
+# Half the width of a point or line that is shown as a polygon.
+_THIN_M = 1.0
+# What ArcGIS and GDAL take for text of any length.
+_ANY_LENGTH = 2**31 - 1
+_FLOAT_DIGITS = 15
+
+
+def described(shown: Sequence[Field], wide: Collection[str]) -> list[dict[str, Any]]:
+    """`wide` are the columns with integers of over 32 bits."""
+    fields = []
+    for each in shown:
+        kind = "OID" if each.column == NUMBER else _esri_type(each.kind)
+        # Only where it must be, as QGIS leaves out a field of this type.
+        kind = "BigInteger" if kind == "Integer" and each.column in wide else kind
+        field: dict[str, Any] = {"name": each.name, "type": f"esriFieldType{kind}"}
+        field |= {"alias": each.name, "nullable": kind != "OID", "editable": False}
+        fields.append({**field, "length": _ANY_LENGTH} if kind == "String" else field)
+    return fields
+
+
+def geometry_head(info: LayerInfo, system: System, *, with_z: bool) -> dict[str, Any]:
+    if info.geometry is None:
+        return {}
+    return {
+        "geometryType": GEOMETRY_TYPES[info.geometry],
+        "hasZ": with_z and has_z(info),
+        "spatialReference": system.reference,
+    }
+
+
+def has_z(info: LayerInfo) -> bool:
+    return info.geometry == "point" and Z in info.schema.columns
+
+
+def esri_features(
+    rows: pl.DataFrame, shown: Sequence[Field], geometry: pl.Series | None
+) -> pl.Series:
+    return each_feature(pl.lit('"attributes"'), convert(values_of(rows, shown), _value), geometry)
+
+
+def geometry_of(
+    rows: pl.DataFrame, info: LayerInfo, system: System, *, with_z: bool
+) -> pl.Series | None:
+    if info.geometry is None or X not in rows:
+        return None
+    if info.geometry == "point":
+        z = floats(rows[Z]) if with_z and Z in rows else None
+        return esri_points(*system.points(floats(rows[X]), floats(rows[Y])), z)
+    shapes = outlines(Shapes.of(rows))
+    if info.geometry == "mixed":
+        shapes = _as_polygons(shapes)
+    return esri_geometry(system.shapes(shapes), is_point=False)
+
+
+def with_reference(geometry: pl.Series, system: System) -> pl.Series:
+    """For features that travel alone."""
+    reference = orjson.dumps(system.reference).decode()
+    return geometry.str.strip_suffix("}") + f',"spatialReference":{reference}}}'
+
+
+def _as_polygons(shapes: Geometries) -> Geometries:
+    parts, owner = single_parts(shapes)
+    if not len(parts):
+        return shapes
+    grown = buffers(parts, np.where(shapely.get_dimensions(parts) < 2, _THIN_M, 0.0))
+    polygons, source = single_parts(grown)
+    whole = np.full(len(shapes), None, dtype=object)
+    shapely.multipolygons(polygons, indices=owner[source], out=whole)
+    return whole
+
+
+def _esri_type(kind: pl.DataType) -> str:
+    if kind == pl.Boolean:
+        return "SmallInteger"
+    if kind.is_integer():
+        return "Integer"
+    if kind.is_float() or (isinstance(kind, pl.Decimal) and kind.precision <= _FLOAT_DIGITS):
+        return "Double"
+    return "Date" if isinstance(kind, pl.Datetime | pl.Date) else "String"
+
+
+def _value(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
+    if kind == pl.Boolean:
+        return value.cast(pl.Int8)
+    return value.dt.epoch("ms") if _esri_type(kind) == "Date" else as_cell(value, kind)

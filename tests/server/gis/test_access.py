@@ -1,0 +1,121 @@
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from tests.server.gis.support import TRACKED, query, service, store, vans
+from wakeline.server.gis.callers import STAND_IN_S, StandIns
+
+ENDINGS = ("", "/layers", "/0", "/0/query")
+PATHS = [
+    *(service("{}", f"FeatureServer{ending}") for ending in ENDINGS),
+    service("{}", "StreamServer"),
+    *(f"/ogc/collections/{{}}{ending}" for ending in ("", "/items", "/items/1")),
+]
+CATALOGS = ["/rest/info", "/rest/services", "/ogc", "/ogc/api", "/ogc/collections"]
+
+
+def next_link(reply):
+    return next(each["href"] for each in reply.json()["links"] if each["rel"] == "next")
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_public_reads_public_layers_and_cannot_tell_private_from_missing(public, client, path):
+    assert public.get(path.format("open")).status_code == 200
+    private, missing = (public.get(path.format(name)) for name in ("vans", "nothing"))
+    assert private.status_code == missing.status_code == 401
+    assert private.content == missing.content
+    assert client.get(path.format("nothing")).status_code == 404
+    assert public.get(path.format("open"), params={"token": "wrong"}).status_code == 401
+
+
+def test_catalogs_show_only_what_the_caller_may_read(public, client):
+    shown = "".join(public.get(path).raise_for_status().text for path in CATALOGS)
+    assert "open" in shown
+    assert "polygons" not in shown
+    names = {each["name"] for each in client.get("/rest/services").json()["services"]}
+    assert {"open", "polygons"} <= names
+
+
+def test_a_token_may_come_in_any_of_four_ways_until_it_is_revoked(public, client, read_token):
+    token, path = read_token["token"], f"{service('table')}/query"
+    ways = [
+        {"headers": {"Authorization": f"Bearer {token}"}},
+        {"headers": {"X-Esri-Authorization": f"Bearer {token}"}},
+        {"params": {"token": token}},
+        {"data": {"token": token}},
+    ]
+    assert [len(public.post(path, **way).json()["features"]) for way in ways] == [2] * 4
+    client.delete(f"/api/tokens/{read_token['id']}").raise_for_status()
+    assert [public.post(path, **way).json()["error"]["code"] for way in ways] == [498] * 4
+
+
+def test_links_work_without_showing_the_main_token(server, public):
+    signed = {"token": server.token, "limit": 1}
+    for path in (*CATALOGS, *(each.format("vans") for each in PATHS)):
+        assert server.token not in public.get(path, params=signed).raise_for_status().text
+    second = next_link(public.get("/ogc/collections/vans/items", params=signed))
+    assert public.get(next_link(public.get(second))).json()["features"][0]["id"] == 3
+    (stand_in,) = parse_qs(urlsplit(second).query)["token"]
+    assert public.get("/api/layers", params={"token": stand_in}).status_code == 401
+
+
+def test_a_stand_in_ends_with_the_token_that_it_stands_for(public, client, read_token):
+    headers = {"Authorization": f"Bearer {read_token['token']}"}
+    offer = public.get(service("vans", "StreamServer"), headers=headers).json()["streamUrls"][0]
+    assert offer["token"] != read_token["token"]
+    assert "features" in query(public, "table", token=offer["token"])
+    client.delete(f"/api/tokens/{read_token['id']}").raise_for_status()
+    assert query(public, "table", token=offer["token"])["error"]["code"] == 498
+
+
+def test_a_stand_in_works_for_one_to_two_periods():
+    now = 0
+    stand_ins = StandIns(lambda: now)
+    first = stand_ins.issue("main")
+    now = STAND_IN_S - 1
+    assert stand_ins.issue("main") == first != stand_ins.issue("other")
+    now = 2 * STAND_IN_S - 1
+    assert stand_ins.issue("main") != first
+    assert stand_ins.original(first) == "main"
+    now += 1
+    assert stand_ins.original(first) is None
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"X-Forwarded-Proto": "https", "Host": "maps.example"},
+        {"X-Forwarded-Proto": "https, http", "X-Forwarded-Host": "maps.example"},
+        {"Forwarded": 'for=192.0.2.1;proto=https;host="maps.example"'},
+    ],
+)
+def test_addresses_are_those_of_the_proxy(public, headers):
+    headers = {**headers, "X-Forwarded-Prefix": "/live"}
+    stream = public.get(service("open", "StreamServer"), headers=headers).json()
+    home = "maps.example/live/rest/services/open"
+    assert stream["streamUrls"] == [{"transport": "ws", "urls": [f"wss://{home}/StreamServer"]}]
+    assert stream["keepLatestArchive"]["featuresUrl"] == f"https://{home}/FeatureServer/0"
+    following = next_link(public.get("/ogc/collections/open/items?limit=1", headers=headers))
+    assert following == "https://maps.example/live/ogc/collections/open/items?limit=1&after=1"
+
+
+def test_pages_of_other_sites_may_ask(public):
+    path = f"{service('vans')}/query"
+    preflight = public.options(path)
+    assert "X-Esri-Authorization" in preflight.headers["Access-Control-Allow-Headers"]
+    for reply in (preflight, public.get(path), public.get("/ogc")):
+        assert reply.headers["Access-Control-Allow-Origin"] == "*"
+
+
+def test_a_form_has_limits(public):
+    path = f"{service('open')}/query"
+    assert public.post(path, content=b"where=" + b" " * 2**20).status_code == 413
+    assert public.post(path, json={"where": "1=0"}).status_code == 415
+
+
+def test_a_dropped_track_field_stays_private(server, public):
+    kept = {"tool": "select_fields", "drop": ["van"]}
+    store(server.folder, "nameless", vans(20), TRACKED, steps={"kept": kept}, public=True)
+    for path in PATHS:
+        reply = public.get(path.format("nameless"), params={"outFields": "*"})
+        assert "vv0" not in reply.raise_for_status().text

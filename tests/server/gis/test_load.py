@@ -1,0 +1,43 @@
+"""What keeps readers from taking the server's threads and memory."""
+
+import asyncio
+from threading import Event
+
+import pytest
+from starlette.responses import Response
+
+from wakeline.server.gis import outbox
+from wakeline.server.gis.errors import RefusalError
+from wakeline.server.gis.hosting import MOST_WAITING, Lane
+
+
+def test_a_full_lane_refuses_more_and_leaves_the_loop_free():
+    async def flood():
+        lane, release = Lane("test", 1), Event()
+        jobs = [asyncio.create_task(lane.run(release.wait)) for _ in range(MOST_WAITING)]
+        try:
+            assert await asyncio.to_thread(str, "as ingest does")
+            with pytest.raises(RefusalError, match="Too many"):
+                lane.check_room()
+        finally:
+            release.set()
+        await asyncio.gather(*jobs)
+        lane.check_room()
+
+    asyncio.run(flood())
+
+
+def test_a_reply_that_is_not_read_holds_its_memory_only_until_it_is_dropped(monkeypatch):
+    monkeypatch.setattr(outbox, "STALL_S", 0.01)
+    monkeypatch.setattr(outbox, "MOST_BYTES_HELD", 2**19)
+    replies, large, sent = outbox.Outbox(), Response(bytes(2**20)), []
+
+    async def stalling(message):
+        sent.append(message)
+        if message.get("body"):
+            with pytest.raises(RefusalError, match="waiting to be read"):
+                replies.paced(large)
+            await asyncio.Future()
+
+    asyncio.run(replies.paced(large)({}, None, stalling))
+    assert (len(sent), replies.held) == (2, 0)
