@@ -56,7 +56,8 @@ def crashes(work, at):
 
 
 def assert_tidy(root, expected):
-    layers(root).maintain(wall_time() + DAY)
+    for days in (2, 3):
+        layers(root).maintain(wall_time() + days * DAY)
     assert stored(root) == in_delta(root)["n"].to_list() == expected
     listed = {part.file for part in layers(root).open("ships").manifest.snapshot().files}
     assert {file.name for file in root.glob("layers/ships/history/*.parquet")} == listed

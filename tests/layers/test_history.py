@@ -1,3 +1,5 @@
+import os
+import time
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -66,7 +68,9 @@ def test_fields_are_added_and_widened(tmp_path):
     expected = [(1, None, None), (2, True, 7), (12.5, None, None), (4, None, None)]
     for rows in (layers(tmp_path).open("ships").select(), in_delta(tmp_path)):
         assert rows.select("v", "later", "OBJECTID").rows() == expected
-    assert stored(tmp_path, field="ID") == [None, "upper", "70", None]
+    live.send(fixes([4], OBJECTID=2**31))
+    assert layers(tmp_path).open("ships").info().wide == {"OBJECTID"}
+    assert stored(tmp_path, field="ID") == [None, "upper", "70", None, None]
 
 
 @pytest.mark.parametrize(("first", "then"), [(1.5, "fast"), (1.5, 2**53 + 1), (2**53 + 1, 1.5)])
@@ -173,6 +177,17 @@ def test_a_reader_outlasts_compaction_and_vacuum(tmp_path):
     server.maintain(wall_time() + HOUR)
     assert not before & set(parquet_files(tmp_path))
     assert pl.concat([first, *reading])["n"].to_list() == [0, 1, 2, 3]
+
+
+def test_the_delta_log_forgets_old_commits(tmp_path):
+    live, log = Live(tmp_path), tmp_path / "layers/ships/history/_delta_log"
+    for n in range(42):
+        live.send(fixes([n])).flush()
+        if n == 22:
+            for file in log.iterdir():
+                os.utime(file, (time.time() - 3600,) * 2)
+    assert len(list(log.glob("*.json"))) < 30
+    assert in_delta(tmp_path)["n"].to_list() == list(range(42))
 
 
 def test_a_torn_delta_log_is_made_anew(tmp_path):

@@ -1,6 +1,7 @@
 """Queries against the same rules in plain Python."""
 
 import random
+import sys
 from dataclasses import replace
 
 import polars as pl
@@ -22,6 +23,7 @@ WHERES = {
     "id = 'c' OR n < 20": lambda row: row["id"] == "c" or row["n"] < 20,
     "200 <= n AND NOT n > 330": lambda row: 200 <= row["n"] <= 330,
     "v > 2 AND n BETWEEN 99 AND 400.5": lambda row: (row["v"] or 0) > 2 and 99 <= row["n"] <= 400,
+    "101 > n AND 50 < n AND id < 'd'": lambda row: 50 < row["n"] < 101 and row["id"] < "d",
     "v IS NULL": lambda row: row["v"] is None,
     "id >= 'b' AND t >= TIMESTAMP '2026-01-15 12:05:00'": (
         lambda row: row["id"] >= "b" and row[TIME] >= NOON + 300 * SECOND
@@ -111,6 +113,13 @@ def test_a_users_condition_skips_files(filled):
     snapshot, text = layer.manifest.snapshot(), "id = 'c' AND t >= TIMESTAMP '2026-01-15 12:08:00'"
     scan = Scan(snapshot, Query(where=Expression(text).condition(layer.info().schema)))
     assert len(scan.parts) < len(snapshot.parts) - 3
+
+
+def test_a_condition_that_cannot_be_pickled_is_counted(filled, monkeypatch):
+    layer, rows = filled
+    monkeypatch.setitem(sys.modules, "cloudpickle", None)
+    where = pl.col("n").map_batches(lambda n: n < 9, pl.Boolean, is_elementwise=True)
+    assert layer.count(Query(where=where)) == sum(row["n"] < 9 for row in rows)
 
 
 def test_limits_and_unknown_fields(filled, monkeypatch):

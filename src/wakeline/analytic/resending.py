@@ -11,7 +11,7 @@ from wakeline.analytic.reporting import reporting
 from wakeline.analytic.undelivered import Choice, chosen_queues, rejected, shared_database
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Recording
-from wakeline.core.errors import ConfigError, RunError, suggest
+from wakeline.core.errors import ConfigError, RunError, suggest, under
 from wakeline.core.output import Output
 from wakeline.engine.delivery import Outbox
 from wakeline.store.checkpoints import Checkpoints
@@ -85,6 +85,9 @@ def _deliver(definition: Definition, names: list[str], store: Checkpoints, folde
         for name in names:
             if name not in outputs:
                 reporter.say(f"There is no output '{name}' any more, so its rows stay queued.")
+        for name, output in outputs.items():
+            with under("outputs", name):
+                output.starting(definition.path, definition.outputs.values())
         outbox = Outbox(outputs, store, folder, Alarms(), mask, has_every_output=False)
         with closing(outbox):
             outbox.open({})

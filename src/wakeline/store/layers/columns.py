@@ -18,7 +18,7 @@ CHANGE = f"{HIDDEN}change"
 # Of a row outside the period that it was written for: the nearest time within that period.
 FILED = f"{HIDDEN}filed"
 # Around a row's shape and radius; null in rows that were stored as plain points.
-WEST, SOUTH, EAST, NORTH = BOUNDS = tuple(HIDDEN + s for s in ("west", "south", "east", "north"))
+BOUNDS = tuple(HIDDEN + side for side in ("west", "south", "east", "north"))
 INTERNAL = (NUMBER, CHANGE, FILED, *BOUNDS)
 
 # A float holds every whole number up to this.
@@ -48,9 +48,10 @@ def column(name: str) -> pl.Expr:
 
 def edges(kinds: Mapping[str, pl.DataType]) -> list[pl.Expr]:
     """Each row's west, south, east and north."""
-    if WEST not in kinds:
-        return [pl.col(centre).alias(name) for name, centre in zip(BOUNDS, (X, Y) * 2, strict=True)]
-    return [pl.coalesce(name, centre) for name, centre in zip(BOUNDS, (X, Y) * 2, strict=True)]
+    return [
+        pl.coalesce(name, centre) if name in kinds else pl.col(centre).alias(name)
+        for name, centre in zip(BOUNDS, (X, Y) * 2, strict=True)
+    ]
 
 
 def kept(schema: Schema) -> Schema:

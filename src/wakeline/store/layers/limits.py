@@ -8,16 +8,17 @@ import polars as pl
 
 from wakeline.core.columns import INSTANT
 from wakeline.core.instants import instant
+from wakeline.core.units import NEVER
 from wakeline.store.layers.columns import column
 from wakeline.store.layers.parts import Part
 
-# Whether `column SIGN constant` gives a lower bound, and an upper one.
+# For `column SIGN constant`: what to add to the constant for the least value, and for the most.
 _SIGNS = (
-    (operator.eq, True, True),
-    (operator.ge, True, False),
-    (operator.gt, True, False),
-    (operator.le, False, True),
-    (operator.lt, False, True),
+    (operator.eq, 0, 0),
+    (operator.ge, 0, None),
+    (operator.gt, 1, None),
+    (operator.le, None, 0),
+    (operator.lt, None, -1),
 )
 
 
@@ -60,23 +61,29 @@ def conjuncts(condition: pl.Expr) -> Iterator[pl.Expr]:
 
 
 def limit_in(condition: pl.Expr, kinds: Mapping[str, pl.DataType]) -> Limit | None:
-    """Bounds that every row which passes has. Not every row within them need pass."""
-    for sign, is_least, is_most in _SIGNS:
+    """The same condition as a limit, if it is one."""
+    for sign, least, most in _SIGNS:
         if not (sides := _sides(condition, sign)):
             continue
         left, right = sides
         if left.meta.is_literal():
-            left, right, is_least, is_most = right, left, is_most, is_least
+            left, right, least, most = right, left, most and -most, least and -least
         if not right.meta.is_literal() or not (name := _plain_column(left, kinds)):
             return None
         constant = pl.select(right).to_series()
-        is_alike = constant.dtype == kinds[name] or (
-            constant.dtype == pl.Int32 and kinds[name] == pl.Int64
-        )
-        if is_alike and constant.count() == 1:
-            value = constant.to_physical().item()
-            return Limit(name, value if is_least else None, value if is_most else None)
+        constant = constant.cast(pl.Int64) if constant.dtype == pl.Int32 else constant
+        if constant.dtype != kinds[name] or constant.count() != 1:
+            return None
+        value = constant.to_physical().item()
+        if not (least or most) or (isinstance(value, int) and abs(value) < NEVER):
+            return Limit(name, _moved(value, least), _moved(value, most))
     return None
+
+
+def _moved(value: Any, step: int | None) -> Any:
+    if step is None:
+        return None
+    return value + step if step else value
 
 
 def _sides(condition: pl.Expr, sign: Any) -> tuple[pl.Expr, pl.Expr] | None:

@@ -15,7 +15,7 @@ from wakeline.store.layers import columns, folders, latest, upkeep
 from wakeline.store.layers.columns import EXACT_IN_FLOAT, FILED
 from wakeline.store.layers.limits import Limit
 from wakeline.store.layers.manifest import Edit
-from wakeline.store.layers.parts import Part, filefuls, weight_of
+from wakeline.store.layers.parts import Part, filefuls, largest, weight_of
 from wakeline.store.layers.query import Geometry
 from wakeline.store.layers.writing import LayerWriter, numbered
 
@@ -120,9 +120,8 @@ class Load:
     def _moved_in(self, edit: Edit) -> list[Part]:
         for name, kind in self._schema.columns.items():
             if kind not in (pl.Null, now := edit.schema.columns[name]):
-                ends = [end for part in self._files for end in part.ranges.get(name, ())]
                 is_widened = kind == pl.Int64 and now == pl.Float64
-                if not is_widened or max(map(abs, ends), default=0) > EXACT_IN_FLOAT:
+                if not is_widened or largest(self._files, name) > EXACT_IN_FLOAT:
                     raise RunError(f"Another analytic has changed the type of '{name}' meanwhile.")
         state, history = edit.state, edit.before.history
         # Files come before the tail in order of NUMBER, so what is there must move as well.

@@ -5,7 +5,7 @@ track, so that a query for one track reads one small row group of each.
 """
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -118,6 +118,11 @@ class Part:
             elif self.layout[name][1] != str(kind):
                 changes.append(column(name).cast(kind))
         return rows.with_columns(changes) if changes else rows
+
+
+def largest(parts: Iterable[Part], name: str) -> int:
+    """How far from zero a column of whole numbers goes."""
+    return max((abs(end) for part in parts for end in part.ranges.get(name, ())), default=0)
 
 
 def extent_of(rows: pl.DataFrame) -> Box | None:

@@ -84,6 +84,8 @@ class LayerInfo:
     # INSTANT, Date, Decimal, Binary, or Null while they have had no value. Two may differ only by
     # case, and one may be called OBJECTID. A key is null in rows from a writer that lacked it.
     schema: Schema
+    # The Int64 fields that have a value beyond 32 bits.
+    wide: frozenset[str]
     keep: Keep
     public: bool
     retain: int | None

@@ -43,13 +43,13 @@ class Scan:
     def count(self, part: Part) -> int:
         if self.passes_whole(part):
             return part.rows
-        if self.query.exact or self.query.numbers is not None:
-            return self.read(part, [NUMBER]).height
-        key = pl.all_horizontal(self._tests(part)).meta.serialize()
+        key = self._key_of(part)
         if (count := part.counts.get(key)) is None:
+            count = collected(self.passing(part).select(pl.len())).item()
             if len(part.counts) >= _MOST_COUNTS_KEPT:
                 part.counts.clear()
-            count = part.counts[key] = self.passing(part).select(pl.len()).collect().item()
+            if key:
+                part.counts[key] = count
         return count
 
     def read(
@@ -62,7 +62,7 @@ class Scan:
             last = min(start + skip + most - 1, part.last)
             rows, skip = rows.filter(pl.col(NUMBER).is_between(start + skip, last)), 0
         length = None if most is None else min(most, part.rows)
-        return rows.select(map(column, names)).sort(NUMBER).slice(skip, length).collect()
+        return collected(rows.select(map(column, names)).sort(NUMBER).slice(skip, length))
 
     def passing(self, part: Part, names: Collection[str] = ()) -> pl.LazyFrame:
         """In no order, with at least these columns."""
@@ -76,7 +76,7 @@ class Scan:
         if self.query.exact is None:
             return rows
         needed = {*names, *KEYS, NUMBER}
-        found = rows.select(column(name) for name in self.kinds if name in needed).collect()
+        found = collected(rows.select(column(name) for name in self.kinds if name in needed))
         return (found.filter(self.query.exact(found)) if found.height else found).lazy()
 
     def _take_in(self, query: Query) -> bool:
@@ -96,9 +96,10 @@ class Scan:
             self._limits.append(Limit(name, values.min(), values.max()))
             self._conditions.append(pl.col(name).is_in(values.implode()))
         for condition in () if query.where is None else conjuncts(query.where):
-            self._conditions.append(condition)
             if limit := limit_in(condition, self.kinds):
                 self._limits.append(limit)
+            else:
+                self._conditions.append(condition)
         return True
 
     def _may_meet(self, part: Part) -> bool:
@@ -114,13 +115,22 @@ class Scan:
             tests.append(_touches(self.query.box, *edges(self.kinds)))
         return tests + self._conditions
 
+    def _key_of(self, part: Part) -> bytes | None:
+        """Stands for all conditions, unless one is a long list or a Python function."""
+        if self.query.exact or self.query.numbers is not None:
+            return None
+        try:
+            return pl.all_horizontal(self._tests(part)).meta.serialize()
+        except pl.exceptions.PolarsError:
+            return None
+
     def _start_of_unbroken(self, part: Part) -> int | None:
         """The first NUMBER that passes, where every one from there to the part's last does."""
         query = self.query
         limits = [each for each in self._limits if not each.covers(part)]
         if query.exact or query.box or self._conditions or part.last - part.first >= part.rows:
             return None
-        if any(each.name != NUMBER for each in limits):
+        if any(each.name != NUMBER or each.most is not None for each in limits):
             return None
         return max([part.first, *(each.least for each in limits)])
 
@@ -136,6 +146,11 @@ class Scan:
         own = pl.col(NUMBER).is_between(part.first, part.last)
         found = (each.lazy(new.history, new.schema.columns).filter(own).collect() for each in heirs)
         return pl.concat([old.schema.empty(), *(conform(e, self.kinds) for e in found)]).lazy()
+
+
+def collected(rows: pl.LazyFrame) -> pl.DataFrame:
+    # Where conditions share a term, Polars would read every row group in order to work it out once.
+    return rows.collect(optimizations=pl.QueryOptFlags(comm_subexpr_elim=False))
 
 
 def _touches(box: Box, *sides: Any) -> Any:

@@ -1,6 +1,7 @@
 """Puts the answers of a scan's parts together, holding no more than a part and the result."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -9,7 +10,7 @@ from wakeline.core.schema import conform
 from wakeline.store.layers.columns import BOUNDS, column
 from wakeline.store.layers.parts import Part, around, extent_of
 from wakeline.store.layers.query import NUMBER, Box, Cursor, Order, Query, QueryLimitError
-from wakeline.store.layers.scan import Scan
+from wakeline.store.layers.scan import Scan, collected
 from wakeline.store.layers.snapshot import Snapshot, position_column
 
 MOST_BYTES = 512 * 2**20
@@ -34,10 +35,10 @@ def batches(scan: Scan) -> Iterator[pl.DataFrame]:
         for rows in _by_number(scan, scan.shown):
             yield from rows.iter_slices(_ROWS_A_BATCH)
         return
-    query = scan.query
+    # Its conditions stay, since they say which row groups to read.
+    query = replace(scan.query, exact=None, order=(), offset=0, limit=None)
     for wanted in _ranked(scan).to_frame().iter_slices(_ROWS_A_BATCH):
-        fetch = Query(numbers=wanted[NUMBER], fields=query.fields, deadline=query.deadline)
-        rows = select(Scan(scan.snapshot, fetch))
+        rows = select(Scan(scan.snapshot, replace(query, numbers=wanted[NUMBER])))
         yield rows[rows[NUMBER].search_sorted(wanted[NUMBER])]
 
 
@@ -47,7 +48,7 @@ def extent(scan: Scan) -> Box | None:
     def of(part: Part) -> Box | None:
         if part.extent is None or scan.passes_whole(part):
             return part.extent
-        return extent_of(scan.passing(part, names).select(names).collect())
+        return extent_of(collected(scan.passing(part, names).select(names)))
 
     return around([of(part) for part in scan.parts])
 
@@ -100,7 +101,7 @@ def _ranked(scan: Scan) -> pl.Series:
         rows = pl.concat([best.lazy(), scan.passing(part, names).select(keys)])
         if most < total:
             rows = rows.sort(keys, descending=descending, nulls_last=True).head(most)
-        best = rows.collect()
+        best = collected(rows)
         _check_size(best.estimated_size())
     return best.sort(keys, descending=descending, nulls_last=True)[NUMBER][query.offset :]
 

@@ -10,7 +10,7 @@ import polars as pl
 from wakeline.core.columns import RADIUS, TIME
 from wakeline.core.schema import Schema
 from wakeline.store.layers.columns import CHANGE, EXACT_IN_FLOAT, INTERNAL, file_names
-from wakeline.store.layers.parts import Part, around
+from wakeline.store.layers.parts import Part, around, largest
 from wakeline.store.layers.query import NUMBER, Cursor, Geometry, LayerInfo
 from wakeline.store.layers.state import State
 
@@ -50,10 +50,12 @@ class Snapshot:
     def info(self) -> LayerInfo:
         state, parts = self.state, self.parts
         times = [end for part in parts for end in part.ranges.get(TIME, ())]
+        ints = [name for name, kind in self.schema.fields.items() if kind == pl.Int64]
         return LayerInfo(
             name=self.folder.name,
             summary=state.summary,
             schema=self.schema.without(INTERNAL),
+            wide=frozenset(n for n in ints if largest(parts, n) >= 2**31),
             keep=state.keep,
             public=state.granted.public,
             retain=state.granted.retain,
@@ -80,8 +82,7 @@ class Snapshot:
         if self.schema.columns[name] != pl.Int64 or kind != pl.Float64:
             # Writers that disagree must not turn a type to and fro, so only a new layer gives way.
             return self.state.position == 0
-        ends = (end for part in self.parts for end in part.ranges.get(name, ()))
-        return all(abs(end) <= EXACT_IN_FLOAT for end in ends)
+        return largest(self.parts, name) <= EXACT_IN_FLOAT
 
     def is_stale(self, part: Part) -> bool:
         """Whether other tools would misread a file."""

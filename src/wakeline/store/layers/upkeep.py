@@ -68,7 +68,7 @@ class Upkeep:
     def _attend(self, now: int, flush_every: int, wait_s: float) -> None:
         snapshot = self._manifest.snapshot()
         if snapshot.state.keep == "latest":
-            if latest.is_bulky(snapshot) or _overdue(snapshot, snapshot.parts, now):
+            if latest.is_bulky(snapshot) or (snapshot.current[TIME] < _due(snapshot, now)).any():
                 with self._manifest.editing() as edit:
                     latest.thin(edit, _horizon(edit.before, now), now)
             return
@@ -152,21 +152,18 @@ def _has_expired(part: Part, horizon: int) -> bool:
     return not part.nulls_in(TIME) and part.ranges[TIME][1] < horizon
 
 
-def _overdue(snapshot: Snapshot, parts: Sequence[Part], now: int) -> Part | None:
+def _due(snapshot: Snapshot, now: int) -> int:
+    """A row from before this has outstayed `retain` for long enough."""
     retain = snapshot.state.granted.retain or 0
-    limit = _horizon(snapshot, now) - min(retain // _SHARE_OF_RETAIN_OVERDUE, _MOST_OVERDUE)
-    return next((part for part in parts if part.ranges.get(TIME, (NEVER,))[0] < limit), None)
+    return _horizon(snapshot, now) - min(retain // _SHARE_OF_RETAIN_OVERDUE, _MOST_OVERDUE)
 
 
 def _next_to_rewrite(snapshot: Snapshot, now: int) -> Sequence[Part]:
-    files = snapshot.files
-    if part := _overdue(snapshot, files, now):
-        return [part]
-    state = snapshot.state
-    for part in files if state.published != state.file_changes else ():
-        if snapshot.is_stale(part):
+    due, has_changed = _due(snapshot, now), snapshot.state.published != snapshot.state.file_changes
+    for part in snapshot.files:
+        if part.ranges.get(TIME, (NEVER,))[0] < due or (has_changed and snapshot.is_stale(part)):
             return [part]
-    return _next_to_merge(files)
+    return _next_to_merge(snapshot.files)
 
 
 def _next_to_merge(files: Sequence[Part]) -> Sequence[Part]:
