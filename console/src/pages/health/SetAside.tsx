@@ -1,0 +1,214 @@
+import { useMutation, useQuery } from "@tanstack/react-query";
+import { ChevronLeft, ChevronRight, Send } from "lucide-react";
+import { useState } from "react";
+import { api, type Models, reply } from "../../api/client";
+import { queries } from "../../api/queries";
+import {
+  Badge,
+  Button,
+  type Column,
+  Confirm,
+  Empty,
+  formatAgo,
+  formatCount,
+  formatTime,
+  IconButton,
+  Loaded,
+  plural,
+  Table,
+  type Tone,
+  toast,
+} from "../../ui";
+import type { Item, Items } from "./Tables";
+
+type Row = Models["SetAsideRow"];
+type Asked = Models["Resending"];
+
+const PAGE_ROWS = 20;
+const FATES: Record<Row["status"], [title: string, tone: Tone]> = {
+  rejected: ["Rejected", "bad"],
+  undelivered: ["Undelivered", "bad"],
+  nulled: ["Value dropped", "warn"],
+  queued: ["Queued", "info"],
+  resent: ["Sent again", "neutral"],
+};
+const CONSEQUENCES = {
+  rejected:
+    "They go back to their feed, and are read with its settings as they are now. Each goes back only once.",
+  undelivered: "They go back to their output's queue, with the same event ids.",
+};
+
+const keyOf = ({ kind, name }: Item) => `${kind}/${name}`;
+
+function setAsideBy({ kind, feeds, outputs, counts }: Item) {
+  const rejected =
+    kind === "feeds" ? Object.values(feeds).map((feed) => feed.rejected) : [counts?.rejected ?? 0];
+  return [...rejected, ...Object.values(outputs).map(({ refused }) => refused)].reduce(
+    (a, b) => a + b,
+    0,
+  );
+}
+
+export function SetAside({ items }: Items) {
+  const keepers = items.filter(({ kind }) => kind !== "sources");
+  const [chosen, choose] = useState<string>();
+  const item =
+    keepers.find((each) => keyOf(each) === chosen) ?? keepers.find(setAsideBy) ?? keepers[0];
+  if (!item) return null;
+  return (
+    <section className="stack tight" aria-label="Rows set aside">
+      <div className="row spread">
+        <h2>Rejected and undelivered rows</h2>
+        <select
+          className="keeper"
+          aria-label="Feed or analytic"
+          value={keyOf(item)}
+          onChange={(event) => choose(event.target.value)}
+        >
+          {keepers.map((each) => (
+            <option key={keyOf(each)} value={keyOf(each)}>
+              {each.kind === "feeds" ? "Feed" : "Analytic"} {each.name}
+              {setAsideBy(each) ? ` (${formatCount(setAsideBy(each))})` : ""}
+            </option>
+          ))}
+        </select>
+      </div>
+      <Rows key={keyOf(item)} item={item} onUse={() => choose(keyOf(item))} />
+    </section>
+  );
+}
+
+function Rows({ item, onUse }: { item: Item; onUse: () => void }) {
+  const [offset, setOffset] = useState(0);
+  const [confirming, setConfirming] = useState<Asked["status"]>();
+  const path = { kind: item.kind as "feeds" | "analytics", name: item.name };
+  // Rows that are only passing through a sound output's queue are no news.
+  const isStuck =
+    Object.values(item.outputs).some(({ cause }) => cause) || item.state !== "running";
+  const status = (Object.keys(FATES) as Row["status"][]).filter(
+    (fate) => isStuck || fate !== "queued",
+  );
+  const listing = useQuery({
+    queryKey: ["set-aside", path, offset, status],
+    queryFn: ({ signal }) =>
+      reply(
+        api.GET("/api/{kind}/{name}/set-aside", {
+          params: { path, query: { status, offset, limit: PAGE_ROWS } },
+          signal,
+        }),
+      ),
+    placeholderData: (old) => old,
+    refetchInterval: 4000,
+  });
+  const sending = useMutation({
+    mutationFn: (body: Asked) =>
+      reply(api.POST("/api/{kind}/{name}/resend", { params: { path }, body })),
+    onMutate: onUse,
+    onSuccess({ count }) {
+      const when = item.state === "stopped" ? " once it is started" : "";
+      if (count) toast(`${plural(count, "row")} will be sent again${when}.`);
+      else
+        toast("Only rows that a feed rejected, or an output refused, can be sent again.", "warn");
+      setOffset(0);
+      return queries.invalidateQueries({ queryKey: ["set-aside"] });
+    },
+    onSettled: () => setConfirming(undefined),
+  });
+
+  const columns: Column<Row>[] = [
+    {
+      title: "What",
+      cell: ({ status, item, time }) => (
+        <>
+          <Badge tone={FATES[status][1]}>{FATES[status][0]}</Badge>
+          <p className="muted small" title={time ? formatTime(time) : undefined}>
+            {item}
+            {time && `, ${formatAgo(time)}`}
+          </p>
+        </>
+      ),
+    },
+    {
+      title: "Why",
+      cell: ({ reason, record }) => (
+        <div className="cause">
+          <p>{reason}</p>
+          <p className="mono muted record">{record}</p>
+        </div>
+      ),
+    },
+    {
+      title: "Send again",
+      untitled: true,
+      className: "number",
+      cell: ({ status, item, id }) =>
+        id &&
+        (status === "rejected" || status === "undelivered") && (
+          <IconButton
+            icon={Send}
+            label="Send this row again"
+            onClick={() => sending.mutate({ status, items: [item], ids: [id] })}
+          />
+        ),
+    },
+  ];
+
+  return (
+    <Loaded query={listing}>
+      {({ rows, counts }) => {
+        const total = Object.values(counts).reduce((a, b) => a + b, 0);
+        if (!total)
+          return (
+            <div className="table">
+              <Empty title="Nothing is set aside">
+                Rows that {item.name} cannot read or deliver are kept here, with the reason.
+              </Empty>
+            </div>
+          );
+        return (
+          <>
+            <Table label="Rows set aside" columns={columns} rows={rows} />
+            <div className="row">
+              {(["rejected", "undelivered"] as const).map(
+                (fate) =>
+                  Boolean(counts[fate]) && (
+                    <Button key={fate} icon={Send} onClick={() => setConfirming(fate)}>
+                      Send {plural(counts[fate] ?? 0, `${fate} row`)} again
+                    </Button>
+                  ),
+              )}
+              <span className="grow" />
+              <span className="muted">
+                {formatCount(offset + 1)}–{formatCount(offset + rows.length)} of{" "}
+                {formatCount(total)}
+              </span>
+              <IconButton
+                icon={ChevronLeft}
+                label="Newer rows"
+                disabled={!offset}
+                onClick={() => setOffset(offset - PAGE_ROWS)}
+              />
+              <IconButton
+                icon={ChevronRight}
+                label="Older rows"
+                disabled={offset + PAGE_ROWS >= total}
+                onClick={() => setOffset(offset + PAGE_ROWS)}
+              />
+            </div>
+            {confirming && (
+              <Confirm
+                title={`Send ${plural(counts[confirming] ?? 0, "row")} again?`}
+                action="Send again"
+                busy={sending.isPending}
+                onConfirm={() => sending.mutate({ status: confirming })}
+                onClose={() => setConfirming(undefined)}
+              >
+                <p>{CONSEQUENCES[confirming]} Put right what went wrong first.</p>
+              </Confirm>
+            )}
+          </>
+        );
+      }}
+    </Loaded>
+  );
+}

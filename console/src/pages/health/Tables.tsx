@@ -1,0 +1,162 @@
+import { Link } from "react-router";
+import type { Models } from "../../api/client";
+import {
+  Badge,
+  type Column,
+  formatAgo,
+  formatBytes,
+  formatCount,
+  formatDuration,
+  formatRate,
+  StateBadge,
+  Table,
+} from "../../ui";
+
+export type Item = Models["ItemStatus"];
+export interface Items {
+  items: Item[];
+}
+
+export const ItemLink = ({ item, part }: { item: Item; part?: string }) => (
+  <Link to={`/${item.kind}/${encodeURIComponent(item.name)}`}>
+    <strong>{item.name}</strong>
+    {part && ` › ${part}`}
+  </Link>
+);
+
+/** A number that should be zero. */
+const Flagged = ({ count = 0 }: { count?: number }) =>
+  count ? <Badge tone="warn">{formatCount(count)}</Badge> : <span className="muted">0</span>;
+
+function Section<Row>({
+  title,
+  rows,
+  columns,
+}: {
+  title: string;
+  rows: Row[];
+  columns: Column<Row>[];
+}) {
+  if (!rows.length) return null;
+  return (
+    <section className="stack tight">
+      <h2>{title}</h2>
+      <Table label={title} rows={rows} columns={columns} />
+    </section>
+  );
+}
+
+export function Feeds({ items }: Items) {
+  const rows = items.flatMap((item) =>
+    Object.entries(item.feeds)
+      .filter(([name]) => !item.uses.includes(name))
+      .map(([name, feed]) => ({ item, part: item.kind === "feeds" ? undefined : name, ...feed })),
+  );
+  return (
+    <Section
+      title="Feeds"
+      rows={rows}
+      columns={[
+        { title: "Feed", cell: ({ item, part }) => <ItemLink item={item} part={part} /> },
+        {
+          title: "Connection",
+          cell: ({ connection, cause }) => (
+            <>
+              <StateBadge state={connection} />
+              <p className="muted small cause">{cause}</p>
+            </>
+          ),
+        },
+        {
+          title: "Last row",
+          className: "wide-only",
+          cell: ({ last_row }) => (last_row ? formatAgo(last_row) : "None yet"),
+        },
+        { title: "Rate", className: "number", cell: ({ rate }) => formatRate(rate) },
+        {
+          title: "Accepted",
+          className: "number wide-only",
+          cell: ({ accepted }) => formatCount(accepted),
+        },
+        {
+          title: "Rejected",
+          className: "number wide-only",
+          cell: ({ rejected }) => <Flagged count={rejected} />,
+        },
+        {
+          title: "On disk",
+          className: "number wide-only",
+          cell: ({ kept_bytes }) => formatBytes(kept_bytes),
+        },
+      ]}
+    />
+  );
+}
+
+export function Analytics({ items }: Items) {
+  const counted = (title: string, key: keyof Models["CountsStatus"]): Column<Item> => ({
+    title,
+    className: "number wide-only",
+    cell: ({ counts }) =>
+      counts && (key === "rejected" ? <Flagged count={counts[key]} /> : formatCount(counts[key])),
+  });
+  return (
+    <Section
+      title="Analytics"
+      rows={items.filter(({ kind }) => kind === "analytics")}
+      columns={[
+        { title: "Analytic", cell: (item) => <ItemLink item={item} /> },
+        {
+          title: "State",
+          cell: ({ state, next_run, restarts }) => (
+            <div className="row">
+              <StateBadge state={state} />
+              {next_run && <span className="muted small">next run {formatAgo(next_run)}</span>}
+              {restarts > 0 && <span className="muted small">restarts: {restarts}</span>}
+            </div>
+          ),
+        },
+        {
+          title: "Lag",
+          className: "number",
+          cell: ({ lag_s }) => lag_s !== null && formatDuration(lag_s),
+        },
+        counted("Read", "read"),
+        counted("Late", "late"),
+        counted("No position", "without_position"),
+        counted("Rejected", "rejected"),
+        counted("Written", "written"),
+      ]}
+    />
+  );
+}
+
+export function Outputs({ items }: Items) {
+  return (
+    <Section
+      title="Output queues"
+      rows={items.flatMap((item) =>
+        Object.entries(item.outputs).map(([part, output]) => ({ item, part, ...output })),
+      )}
+      columns={[
+        {
+          title: "Output",
+          cell: ({ item, part, cause }) => (
+            <>
+              <ItemLink item={item} part={part} />
+              <p className="field-error cause">{cause}</p>
+            </>
+          ),
+        },
+        { title: "Rate", className: "number wide-only", cell: ({ rate }) => formatRate(rate) },
+        { title: "Rows", className: "number wide-only", cell: ({ rows }) => formatCount(rows) },
+        { title: "Queued", className: "number", cell: ({ queued }) => formatCount(queued) },
+        {
+          title: "Undelivered",
+          className: "number",
+          cell: ({ refused }) => <Flagged count={refused} />,
+        },
+      ]}
+    />
+  );
+}

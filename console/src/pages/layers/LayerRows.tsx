@@ -1,0 +1,156 @@
+import { keepPreviousData, useMutation, useQuery } from "@tanstack/react-query";
+import type { FeatureCollection } from "geojson";
+import { ChevronLeft, ChevronRight, Download, RefreshCw } from "lucide-react";
+import { lazy, Suspense, useState } from "react";
+import { api, reply, send } from "../../api/client";
+import { Button, Empty, formatCount, IconButton, Loaded, Loading, RowsTable } from "../../ui";
+import type { Layer } from "./layer";
+
+const RowsMap = lazy(async () => ({ default: (await import("../../map/RowsMap")).RowsMap }));
+
+const TABLE_ROWS = 50;
+const MAP_ROWS = 5000;
+const FORMATS = { csv: "CSV", geojson: "GeoJSON", parquet: "Parquet" };
+
+/** A layer's rows, newest first, as a table or on a map. */
+export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
+  const [typed, setTyped] = useState("");
+  const [{ where, page }, setAsked] = useState({ where: "", page: 0 });
+  const [offset, limit] = asMap ? [0, MAP_ROWS] : [page * TABLE_ROWS, TABLE_ROWS];
+  const query = { where, offset, limit, descending: layer.keep === "all" };
+  const rows = useQuery({
+    queryKey: ["layers", layer.name, query],
+    queryFn: ({ signal }) =>
+      reply(
+        api.GET("/api/layers/{name}/rows", {
+          params: { path: { name: layer.name }, query },
+          signal,
+        }),
+      ),
+    placeholderData: (old, last) =>
+      last?.meta?.asMap === asMap ? keepPreviousData(old) : undefined,
+    meta: { asMap },
+    // Only the latest positions move. History holds still while it is read.
+    refetchInterval: ({ state }) =>
+      !state.error && (layer.keep === "latest" || !state.data?.total) && 3000,
+    gcTime: 0,
+  });
+  const example =
+    layer.fields.find(({ type }) => type === "float" || type === "int")?.name ?? "speed";
+
+  return (
+    <>
+      <div className="row layer-tools">
+        <form
+          className="row nowrap"
+          onSubmit={(event) => {
+            event.preventDefault();
+            setAsked({ where: typed, page: 0 });
+          }}
+        >
+          <input
+            className="mono"
+            aria-label="Condition"
+            placeholder={`${example} > 10`}
+            value={typed}
+            onChange={(event) => setTyped(event.target.value)}
+          />
+          <Button type="submit">Filter</Button>
+          <IconButton
+            icon={RefreshCw}
+            label="Load again"
+            busy={rows.isPlaceholderData}
+            onClick={() => rows.refetch()}
+          />
+        </form>
+        {Object.entries(FORMATS).map(
+          ([format, title]) =>
+            (layer.geometry || format !== "geojson") && (
+              <DownloadButton key={format} {...{ name: layer.name, format, title, where }} />
+            ),
+        )}
+      </div>
+      <Loaded query={rows}>
+        {(found) => {
+          const { features, fields, total } = found;
+          if (!total)
+            return <Empty title={where ? "No row meets this condition" : "No rows yet"} />;
+          const end = offset + features.length;
+          return (
+            <>
+              {asMap ? (
+                <div className="layer-map">
+                  <Suspense fallback={<Loading />}>
+                    <RowsMap
+                      label={`Map of ${layer.name}`}
+                      features={found as unknown as FeatureCollection}
+                    />
+                  </Suspense>
+                </div>
+              ) : (
+                <div className="layer-table">
+                  <RowsTable
+                    label="Rows"
+                    fields={fields.map(({ name }) => name)}
+                    rows={features.map(({ properties }) => properties)}
+                  />
+                </div>
+              )}
+              <div className="row end">
+                <span className="muted">
+                  {formatCount(offset + 1)}–{formatCount(end)} of {formatCount(total)}
+                  {query.descending && ", last stored first"}
+                </span>
+                {!asMap && (
+                  <>
+                    <IconButton
+                      icon={ChevronLeft}
+                      label="Previous page"
+                      disabled={!page}
+                      onClick={() => setAsked({ where, page: page - 1 })}
+                    />
+                    <IconButton
+                      icon={ChevronRight}
+                      label="Next page"
+                      disabled={end >= total}
+                      onClick={() => setAsked({ where, page: page + 1 })}
+                    />
+                  </>
+                )}
+              </div>
+            </>
+          );
+        }}
+      </Loaded>
+    </>
+  );
+}
+
+function DownloadButton({
+  name,
+  format,
+  title,
+  where,
+}: Record<"name" | "format" | "title" | "where", string>) {
+  const saving = useMutation({
+    // A plain link would need the main token in it, and browsers remember where files came from.
+    async mutationFn() {
+      const file = await send(
+        `/api/layers/${encodeURIComponent(name)}/download?${new URLSearchParams({ format, where })}`,
+      );
+      const href = URL.createObjectURL(await file.blob());
+      Object.assign(document.createElement("a"), { href, download: `${name}.${format}` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    },
+  });
+  return (
+    <Button
+      icon={Download}
+      aria-label={`Download ${title}`}
+      busy={saving.isPending}
+      onClick={() => saving.mutate()}
+    >
+      {title}
+    </Button>
+  );
+}

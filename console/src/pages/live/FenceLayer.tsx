@@ -1,0 +1,61 @@
+import type { Feature, Geometry } from "geojson";
+import type { Map as MapLibre, MapMouseEvent } from "maplibre-gl";
+import { useMemo } from "react";
+import { boundsOf, centreOf, polygonsOf, positionsOf, unwrappedPolygon } from "../../map/geometry";
+import { collection, type Paint, shapePaint, useFeatures } from "../../map/layers";
+import { type Fence, type FenceSet, geometryOf } from "./fences";
+
+const SHAPES = "fences:";
+const paint: Paint = ({ fence, surface }) => shapePaint(fence, surface);
+const namePaint: Paint = ({ fence, land }) => [
+  {
+    type: "symbol",
+    layout: {
+      "text-field": ["get", "name"],
+      "text-font": ["system-ui", "sans-serif"],
+      "text-size": 13,
+    },
+    paint: { "text-color": fence, "text-halo-color": land, "text-halo-width": 1.5 },
+  },
+];
+
+interface FenceLayerProps {
+  map: MapLibre;
+  name: string;
+  fences: Fence[];
+  /** The id of one that is being edited, and so drawn elsewhere. */
+  except?: string;
+}
+
+export function FenceLayer({ map, name, fences, except }: FenceLayerProps) {
+  const [shapes, names] = useMemo(() => {
+    const shapes = fences.filter(({ id }) => id !== except).map(featureOf);
+    const names = shapes.map(
+      (shape): Feature => ({ ...shape, geometry: middleOf(shape.geometry) }),
+    );
+    return [collection(shapes), collection(names)];
+  }, [fences, except]);
+  useFeatures(map, SHAPES + name, shapes, paint);
+  useFeatures(map, `names:${name}`, names, namePaint, "top");
+  return null;
+}
+
+/** The uppermost fence under a click. */
+export function fenceAt({ target, point }: MapMouseEvent, sets: FenceSet[]) {
+  const hit = target.queryRenderedFeatures(point).find(({ source }) => source.startsWith(SHAPES));
+  const set = sets.find(({ name }) => SHAPES + name === hit?.source);
+  const fence = set?.shapes?.shapes.find(({ id }) => id === hit?.properties.id);
+  return set && fence && { set: set.name, id: fence.id };
+}
+
+function featureOf(fence: Fence): Feature {
+  const given = geometryOf(fence);
+  const coordinates = polygonsOf(given).map((rings) => unwrappedPolygon(rings));
+  const geometry: Geometry = coordinates.length ? { type: "MultiPolygon", coordinates } : given;
+  return { type: "Feature", properties: { id: fence.id, name: fence.name }, geometry };
+}
+
+function middleOf(geometry: Geometry): Geometry {
+  const middle = centreOf(boundsOf(positionsOf(geometry)));
+  return { type: "MultiPoint", coordinates: middle ? [middle] : [] };
+}

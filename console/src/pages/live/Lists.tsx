@@ -1,0 +1,162 @@
+import { Bell, ShieldCheck } from "lucide-react";
+import { type ReactNode, useState } from "react";
+import type { Models } from "../../api/client";
+import {
+  Empty,
+  formatAgo,
+  formatCount,
+  formatTime,
+  humanize,
+  LinkButton,
+  type Tone,
+} from "../../ui";
+import { describe, type LiveEvent } from "./activity";
+import type { Fleet, Track } from "./fleet";
+
+const MOST_LISTED = 100;
+
+interface EntryProps {
+  tone: Tone;
+  detail: string;
+  time: string | number;
+  onClick: () => void;
+  children: ReactNode;
+}
+
+export function Entry({ tone, detail, time, onClick, children }: EntryProps) {
+  return (
+    <li>
+      <button type="button" className={`entry marked ${tone}`} onClick={onClick}>
+        <span>{children}</span>
+        <span className="row spread nowrap muted small">
+          <span>{detail}</span>
+          <time title={formatTime(time)}>{formatAgo(time)}</time>
+        </span>
+      </button>
+    </li>
+  );
+}
+
+/** A list that holds still under the pointer or the focus, so that a click hits what it aims at. */
+function Steady<Item>({
+  label,
+  items,
+  children,
+}: {
+  label: string;
+  items: Item[];
+  children: (item: Item) => ReactNode;
+}) {
+  const [held, setHeld] = useState<{ items: Item[]; until: number }>();
+  const hold = () => setHeld({ items: shown, until: Date.now() + 2000 });
+  const shown: Item[] = held && Date.now() < held.until ? held.items : items;
+  return (
+    <ul className="plain entries" aria-label={label} onPointerMove={hold} onFocus={hold}>
+      {shown.map(children)}
+    </ul>
+  );
+}
+
+interface EventsProps {
+  events: LiveEvent[];
+  hasAnalytics: boolean;
+  onPick: (event: LiveEvent) => void;
+}
+
+export function Events({ events, hasAnalytics, onPick }: EventsProps) {
+  if (!events.length)
+    return (
+      <Empty
+        icon={Bell}
+        title="No events yet"
+        action={!hasAnalytics && <LinkButton to="/analytics/new">Build an analytic</LinkButton>}
+      >
+        They show here when a live analytic sees a track enter or leave a fence, start an incident
+        or fall silent.
+      </Empty>
+    );
+  return (
+    <Steady label="Events" items={events}>
+      {(event) => {
+        const { text, tone } = describe(event);
+        return (
+          <Entry
+            key={event.id}
+            tone={tone}
+            detail={`${event.analytic} › ${event.step}`}
+            time={event.time}
+            onClick={() => onPick(event)}
+          >
+            <strong>{event.track}</strong> {text}
+          </Entry>
+        );
+      }}
+    </Steady>
+  );
+}
+
+type IncidentsProps = Models["OpenIncidents"] & {
+  onPick: (incident: Models["OpenIncident"]) => void;
+};
+
+export function Incidents({ count, incidents, onPick }: IncidentsProps) {
+  if (!count)
+    return (
+      <Empty icon={ShieldCheck} title="No open incidents">
+        Those of a Detect incidents step stay here until they end.
+      </Empty>
+    );
+  return (
+    <>
+      <Steady label="Open incidents" items={incidents.slice(0, MOST_LISTED)}>
+        {(each) => (
+          <Entry
+            key={`${each.analytic}/${each.step}/${each.track}`}
+            tone="bad"
+            detail={each.analytic}
+            time={each.start}
+            onClick={() => onPick(each)}
+          >
+            <strong>{each.track}</strong> · {humanize(each.step)}
+          </Entry>
+        )}
+      </Steady>
+      <More count={count} />
+    </>
+  );
+}
+
+/** Those that match exactly come first. */
+export function search(fleet: Fleet, words: string) {
+  const wanted = words.trim().toLowerCase();
+  const found = fleet.all().filter(({ track }) => track.toLowerCase().includes(wanted));
+  return found.sort((a, b) => a.track.length - b.track.length || (a.track < b.track ? -1 : 1));
+}
+
+export function Found({ tracks, onPick }: { tracks: Track[]; onPick: (track: Track) => void }) {
+  if (!tracks.length)
+    return <Empty title="No such track">None that was seen lately has this in its id.</Empty>;
+  return (
+    <>
+      <ul className="plain entries" aria-label="Tracks found">
+        {tracks.slice(0, MOST_LISTED).map((each) => (
+          <Entry
+            key={`${each.feed}/${each.track}`}
+            tone="info"
+            detail={each.feed}
+            time={each.time}
+            onClick={() => onPick(each)}
+          >
+            <strong>{each.track}</strong>
+          </Entry>
+        ))}
+      </ul>
+      <More count={tracks.length} />
+    </>
+  );
+}
+
+const More = ({ count }: { count: number }) =>
+  count > MOST_LISTED && (
+    <p className="muted small">And {formatCount(count - MOST_LISTED)} more.</p>
+  );

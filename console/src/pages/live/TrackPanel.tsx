@@ -1,0 +1,157 @@
+import { useQuery } from "@tanstack/react-query";
+import { ArrowLeft, LocateFixed } from "lucide-react";
+import type { Map as MapLibre } from "maplibre-gl";
+import { useEffect, useRef, useState } from "react";
+import { api, type Models, reply } from "../../api/client";
+import { FieldList } from "../../map/FieldList";
+import {
+  Empty,
+  formatAgo,
+  formatDuration,
+  formatTime,
+  humanize,
+  IconButton,
+  Loaded,
+  Notice,
+  Tabs,
+} from "../../ui";
+import { useIncidents } from "./activity";
+import type { TrackName } from "./fleet";
+import { Entry } from "./Lists";
+import { Playback } from "./Playback";
+
+const TABS = { fields: "Fields", visits: "Visits", history: "History" };
+
+interface TrackPanelProps {
+  map?: MapLibre;
+  name: TrackName;
+  onFind?: () => void;
+  onClose: () => void;
+}
+
+export function TrackPanel({ map, name, onFind, onClose }: TrackPanelProps) {
+  const [tab, setTab] = useState<keyof typeof TABS>("fields");
+  const [from, setFrom] = useState<number>();
+  const heading = useRef<HTMLHeadingElement>(null);
+  useEffect(() => heading.current?.focus(), []);
+  const params = { query: name };
+  const row = useQuery({
+    queryKey: ["live", "track", name],
+    queryFn: ({ signal }) => reply(api.GET("/api/live/track", { params, signal })),
+    refetchInterval: 1500,
+    gcTime: 0,
+  });
+  const visits = useQuery({
+    queryKey: ["live", "visits", name],
+    queryFn: ({ signal }) => reply(api.GET("/api/live/track/visits", { params, signal })),
+    enabled: tab === "visits",
+    refetchInterval: 3000,
+    gcTime: 0,
+  });
+  const history = useQuery({
+    queryKey: ["live", "history", name],
+    queryFn: ({ signal }) => reply(api.GET("/api/live/track/history", { params, signal })),
+    enabled: tab === "history",
+    refetchOnWindowFocus: false,
+    gcTime: 0,
+  });
+  const incidents = useIncidents(name.track).data?.incidents.filter(({ feeds }) =>
+    feeds.includes(name.feed),
+  );
+
+  function play(start?: number) {
+    setFrom(start);
+    setTab("history");
+  }
+
+  return (
+    <section
+      className="side-main"
+      aria-label="Track"
+      onKeyDown={({ key }) => key === "Escape" && onClose()}
+    >
+      <header className="row nowrap">
+        <IconButton icon={ArrowLeft} label="Back to the lists" onClick={onClose} />
+        <div className="grow">
+          <h2 ref={heading} tabIndex={-1}>
+            {name.track}
+          </h2>
+          <p className="muted small">
+            {name.feed}
+            {row.data && (
+              <span title={formatTime(row.data.time)}> · seen {formatAgo(row.data.time)}</span>
+            )}
+          </p>
+        </div>
+        <IconButton
+          icon={LocateFixed}
+          label="Find on the map"
+          disabled={!onFind}
+          onClick={onFind}
+        />
+      </header>
+      <Tabs
+        label="About the track"
+        tabs={TABS}
+        value={tab}
+        onChange={(key) => (key === "history" ? play() : setTab(key))}
+      >
+        {incidents?.map(({ analytic, step, start }) => (
+          <Notice key={`${analytic}/${step}`} tone="warn">
+            <strong>{humanize(step)}</strong> since {formatTime(start)}
+          </Notice>
+        ))}
+        {tab === "fields" && (
+          <Loaded query={row}>{({ fields }) => <FieldList fields={fields} />}</Loaded>
+        )}
+        {tab === "visits" && (
+          <Loaded query={visits}>{(all) => <Visits visits={all} onPick={play} />}</Loaded>
+        )}
+        {tab === "history" && (
+          <Loaded query={history}>
+            {(found) =>
+              found.time.length > 1 ? (
+                <Playback key={history.dataUpdatedAt} map={map} history={found} from={from} />
+              ) : (
+                <Empty title="No history yet">
+                  There is a path to play once the track has two positions.
+                </Empty>
+              )
+            }
+          </Loaded>
+        )}
+      </Tabs>
+    </section>
+  );
+}
+
+function Visits({
+  visits,
+  onPick,
+}: {
+  visits: Models["Visit"][];
+  onPick: (start: number) => void;
+}) {
+  if (!visits.length)
+    return <Empty title="No visits">No Geofence step has seen this track in a fence lately.</Empty>;
+  return (
+    <ul className="plain entries" aria-label="Visits">
+      {visits.map(({ analytic, step, fence_id, fence, start, end, is_open }) => (
+        <Entry
+          key={`${analytic}/${step}/${fence_id}/${start}`}
+          tone={is_open ? "info" : "neutral"}
+          detail={`${analytic} › ${step}`}
+          time={start}
+          onClick={() => onPick(Date.parse(start))}
+        >
+          <strong>{fence}</strong> ·{" "}
+          {is_open
+            ? "still inside"
+            : end
+              ? formatDuration((Date.parse(end) - Date.parse(start)) / 1000)
+              : "has left"}
+        </Entry>
+      ))}
+    </ul>
+  );
+}

@@ -1,0 +1,208 @@
+import "./live.css";
+import { PenTool, Scan } from "lucide-react";
+import type { Map as MapLibre, MapMouseEvent } from "maplibre-gl";
+import { useRef, useState } from "react";
+import { ApiError } from "../../api/client";
+import { useStatus } from "../../api/queries";
+import { positionsOf } from "../../map/geometry";
+import { showAll } from "../../map/layers";
+import { MapView } from "../../map/MapView";
+import { useStored } from "../../map/stored";
+import { Button, Failure, formatCount, IconButton, Loaded, plural, Tabs, useTitle } from "../../ui";
+import { useEvents, useIncidents } from "./activity";
+import { FenceForm } from "./FenceForm";
+import { FenceLayer, fenceAt } from "./FenceLayer";
+import { FenceList, type FenceName } from "./FenceList";
+import { type Draft, geometryOf, isEditable, useFenceSets } from "./fences";
+import { type Track, type TrackName, useFleet } from "./fleet";
+import { Events, Found, Incidents, search } from "./Lists";
+import { Sketch } from "./Sketch";
+import { TrackLayer } from "./TrackLayer";
+import { TrackPanel } from "./TrackPanel";
+import { useFirstView, useScene, useSelectedTrack } from "./view";
+import { Welcome } from "./Welcome";
+
+export default function LiveMap() {
+  useTitle("Live map");
+  const [map, setMap] = useState<MapLibre>();
+  const [tab, setTab] = useState<"events" | "incidents" | "fences">("events");
+  const [words, setWords] = useState("");
+  const [picked, setPicked] = useState<FenceName>();
+  const [draft, setDraft] = useStored<Draft | null>(sessionStorage, "wakeline.fence", null);
+  const [selected, select] = useSelectedTrack();
+  const searchBox = useRef<HTMLInputElement>(null);
+
+  const items = useStatus().data?.items;
+  const { fleet, version, error } = useFleet();
+  const [events, incidents, fences] = [useEvents(), useIncidents(), useFenceSets()];
+  const scene = useScene(fleet, version, selected, events.data?.events, incidents.data?.incidents);
+
+  function showEverything(animate: boolean) {
+    const tracks = fleet.all().map(({ position }) => position);
+    const shapes = fences.sets.flatMap((set) => set.shapes?.shapes ?? []);
+    if (map)
+      showAll(
+        map,
+        [...tracks, ...shapes.flatMap((fence) => positionsOf(geometryOf(fence)))],
+        animate,
+      );
+  }
+  const isLoaded =
+    version !== undefined &&
+    fences.listing.isSuccess &&
+    fences.sets.every((set) => !set.isShown || set.shapes || set.error);
+  const hasContent = fleet.size > 0 || fences.sets.some((set) => set.shapes?.shapes.length);
+  useFirstView(map, isLoaded && hasContent, () => showEverything(false));
+
+  function open(name: TrackName | undefined) {
+    select(name);
+    const position = name && fleet.find(name)?.position;
+    if (map && position && !map.getBounds().contains(position)) map.easeTo({ center: position });
+  }
+
+  function onMapClick(track: Track | undefined, click: MapMouseEvent) {
+    const fence = track ? undefined : fenceAt(click, fences.sets);
+    select(track);
+    setPicked(fence);
+    if (fence) setTab("fences");
+  }
+
+  function startDrawing() {
+    setDraft({ set: fences.sets.find(isEditable)?.name ?? "", name: "", parts: [[[]]], past: [] });
+    map?.getCanvas().focus();
+  }
+
+  const changeDraft = (change: (draft: Draft) => Draft) => setDraft((old) => old && change(old));
+  const backToLists = () =>
+    requestAnimationFrame(() => searchBox.current?.focus({ preventScroll: true }));
+  const count = incidents.data?.count;
+  const tabs = {
+    events: "Events",
+    incidents: count ? `Incidents (${formatCount(count)})` : "Incidents",
+    fences: "Fences",
+  };
+  const position = scene.selected?.position;
+
+  return (
+    <div className="live">
+      <h1 className="unseen">Live map</h1>
+      <MapView label="Live map" onReady={setMap}>
+        {map && (
+          <>
+            {fences.sets.map(
+              ({ name, shapes }) =>
+                shapes && (
+                  <FenceLayer
+                    key={name}
+                    map={map}
+                    name={name}
+                    fences={shapes.shapes}
+                    except={name === draft?.set ? draft.saved?.id : undefined}
+                  />
+                ),
+            )}
+            <TrackLayer map={map} scene={scene} onClick={draft ? undefined : onMapClick} />
+            {draft && <Sketch map={map} draft={draft} onChange={changeDraft} />}
+            <div className="map-start map-tools">
+              <Button icon={PenTool} disabled={Boolean(draft)} onClick={startDrawing}>
+                Draw a fence
+              </Button>
+              <IconButton
+                variant="plain"
+                icon={Scan}
+                label="Show everything"
+                onClick={() => showEverything(true)}
+              />
+              {version !== undefined && <p className="map-note">{plural(fleet.size, "track")}</p>}
+            </div>
+            {items && isLoaded && !hasContent && !draft && <Welcome items={items} />}
+          </>
+        )}
+      </MapView>
+      <aside className="side" aria-label="Activity">
+        {draft ? (
+          <FenceForm
+            draft={draft}
+            sets={fences.sets}
+            onChange={changeDraft}
+            onClose={() => {
+              setDraft(null);
+              select(undefined);
+              setTab("fences");
+              backToLists();
+            }}
+          />
+        ) : selected ? (
+          <TrackPanel
+            key={`${selected.feed}/${selected.track}`}
+            map={map}
+            name={selected}
+            onFind={
+              position &&
+              (() => map?.easeTo({ center: position, zoom: Math.max(map.getZoom(), 12) }))
+            }
+            onClose={() => {
+              select(undefined);
+              backToLists();
+            }}
+          />
+        ) : (
+          <div className="side-main">
+            <header className="stack tight">
+              <input
+                ref={searchBox}
+                type="search"
+                aria-label="Find a track"
+                placeholder="Find a track"
+                value={words}
+                onChange={(event) => setWords(event.target.value)}
+                onKeyDown={({ key }) => key === "Enter" && words && open(search(fleet, words)[0])}
+              />
+              {error instanceof ApiError && error.status > 0 && <Failure error={error} />}
+            </header>
+            {words ? (
+              <div className="stack side-body">
+                <Found tracks={search(fleet, words)} onPick={open} />
+              </div>
+            ) : (
+              <Tabs label="Activity" tabs={tabs} value={tab} onChange={setTab}>
+                {tab === "events" && (
+                  <Loaded query={events}>
+                    {(log) => (
+                      <Events
+                        events={log.events}
+                        hasAnalytics={items?.some(({ type }) => type === "live") ?? true}
+                        onPick={(event) => open(fleet.locate(event))}
+                      />
+                    )}
+                  </Loaded>
+                )}
+                {tab === "incidents" && (
+                  <Loaded query={incidents}>
+                    {(all) => <Incidents {...all} onPick={(each) => open(fleet.locate(each))} />}
+                  </Loaded>
+                )}
+                {tab === "fences" && (
+                  <Loaded query={fences.listing}>
+                    {() => (
+                      <FenceList
+                        sets={fences.sets}
+                        picked={picked}
+                        onShow={fences.show}
+                        onFind={(fence) =>
+                          map && showAll(map, positionsOf(geometryOf(fence)), true)
+                        }
+                        onEdit={setDraft}
+                        onDraw={startDrawing}
+                      />
+                    )}
+                  </Loaded>
+                )}
+              </Tabs>
+            )}
+          </div>
+        )}
+      </aside>
+    </div>
+  );
+}

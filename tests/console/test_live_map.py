@@ -1,0 +1,173 @@
+import re
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+import shapely
+from playwright.sync_api import expect
+
+from tests.console.on_map import click_at, draw_fence, look_at, pixel_of, sketch_fence
+from tests.live_map.yard import (
+    ALERTS,
+    FEED,
+    ZONES,
+    box,
+    get,
+    row,
+    send,
+    wait_until_running,
+    write_fences,
+)
+from tests.serving import eventually, served, write_items
+
+HTML = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workspace")
+    write_fences(folder, "zones")
+    write_items(
+        folder, feeds={"vans": FEED}, sources={"zones": ZONES}, analytics={"alerts": ALERTS}
+    )
+    return folder
+
+
+def corners_of(geometry):
+    return geometry["coordinates"][0][:-1]
+
+
+def saved(server, name):
+    (fence,) = (each for each in get(server, "fences/zones")["shapes"] if each["name"] == name)
+    return fence
+
+
+def test_from_a_drawn_fence_to_an_alert_a_visit_and_its_playback(page, server):
+    wait_until_running(server)
+    draw_fence(page, f"Yard {HTML}", corners_of(box(10)))
+    drawn = shapely.geometry.shape(saved(server, f"Yard {HTML}")["geometry"])
+    assert drawn.hausdorff_distance(shapely.geometry.shape(box(10))) < 1e-4
+
+    send(server, row(HTML, 0, 9.995))
+    send(server, row(HTML, 60, 10.005, v=80, job=HTML))
+    page.get_by_role("tab", name="Events").click()
+    events = page.get_by_role("list", name="Events")
+    expect(events).to_contain_text(re.compile(f"(entered|found in) Yard {re.escape(HTML)}"))
+    expect(events).to_contain_text(f"{HTML} · Speeding started")
+    page.get_by_role("tab", name="Incidents (1)").click()
+    expect(page.get_by_role("list", name="Open incidents")).to_contain_text(HTML)
+
+    expect(page.get_by_text("1 track", exact=True)).to_be_visible()
+    click_at(page, 10.005, 50.005)
+    track = page.get_by_role("region", name="Track")
+    expect(track.get_by_role("definition").last).to_have_text(HTML)
+    track.get_by_role("tab", name="Visits").click()
+    expect(track.get_by_role("list", name="Visits")).to_contain_text("still inside")
+    assert page.locator("img[src=x]").count() == 0
+
+    track.get_by_role("tab", name="History").click()
+    expect(track).to_contain_text("9.99500, 50.00500")
+    slider = track.get_by_role("slider", name="Time")
+    slider.fill(str(int(slider.get_attribute("min")) + 15_000))
+    expect(track).to_contain_text("9.99750, 50.00500")
+    track.get_by_label("Speed").select_option("600")
+    track.get_by_role("button", name="Play").click()
+    expect(track).to_contain_text("10.00500, 50.00500")
+
+
+def test_an_edit_outlasts_a_reload_and_someone_elses_change(page, server, allowed):
+    allowed.append("409")
+    server.client.post("/api/fences/zones", json={"name": "Quay", "geometry": box(11)})
+    look_at(page, 11.005, 50.005)
+    page.get_by_role("tab", name="Fences").click()
+    page.get_by_role("button", name="Edit Quay").click()
+    page.get_by_label("Name", exact=True).fill("Long quay")
+    look_at(page, 11.005, 50.005)
+    expect(page.get_by_label("Name", exact=True)).to_have_value("Long quay")
+    page.mouse.move(*pixel_of(page, 11.01, 50.005))
+    page.mouse.down()
+    page.mouse.move(*pixel_of(page, 11.02, 50.005), steps=2)
+    page.mouse.up()
+    expect(page.get_by_role("form", name="Fence")).to_contain_text("5 corners")
+
+    theirs = saved(server, "Quay")
+    address = f"/api/fences/zones/{theirs['id']}"
+    server.client.patch(address, json={"version": theirs["version"], "name": "Theirs"})
+    page.get_by_role("button", name="Save fence").click()
+    page.get_by_role("button", name="Save mine over theirs").click()
+    page.get_by_role("button", name="Edit Long quay").click()
+    mine = saved(server, "Long quay")
+    assert mine["id"] == theirs["id"]
+    assert corners_of(mine["geometry"])[2] == pytest.approx([11.02, 50.005], abs=2e-4)
+
+    page.get_by_role("button", name="Delete", exact=True).click()
+    page.get_by_role("button", name="Delete fence").click()
+    expect(page.get_by_text("Deleted Long quay.")).to_be_visible()
+    assert mine not in get(server, "fences/zones")["shapes"]
+
+
+def test_a_fence_is_drawn_by_keyboard_into_a_new_set(page, server):
+    page.emulate_media(reduced_motion="reduce")
+    look_at(page, 12, 50)
+    page.get_by_role("button", name="Draw a fence").press("Enter")
+    for count, key in enumerate(["ArrowRight", "ArrowUp", "ArrowLeft"], 1):
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("form", name="Fence")).to_contain_text(f"{count} corner")
+        page.keyboard.press(key)
+    page.get_by_label("Fence set").select_option(label="A new set…")
+    page.get_by_label("Name", exact=True).fill("Corner")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("link", name="Alert on these fences")).to_be_visible()
+    (fence,) = get(server, "fences/fences")["shapes"]
+    assert corners_of(fence["geometry"])[0] == [12, 50]
+
+
+@contextmanager
+def tile_server(asked):
+    class Tiles(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(204)
+            self.send_header("Access-Control-Allow-Origin", "*")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tiles) as tiles:
+        Thread(target=tiles.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{tiles.server_port}"
+        tiles.shutdown()
+
+
+def test_a_basemap_is_off_until_it_is_chosen(page, allowed):
+    asked = []
+    with tile_server(asked) as address:
+        allowed.append(address)
+        look_at(page, 0.01, -0.01, zoom=9)
+        expect(page.get_by_role("button", name="Streets")).to_have_attribute(
+            "aria-pressed", "false"
+        )
+        page.get_by_role("button", name="Use your own basemap").click()
+        page.get_by_label("Tile address").fill(f"{address}/{{z}}/{{x}}/{{y}}.png")
+        page.get_by_label("Credit").fill(HTML)
+        page.get_by_role("button", name="Use this basemap").click()
+        expect(page.get_by_text(HTML, exact=True).and_(page.locator("p"))).to_be_visible()
+        eventually(lambda: page.title() and "/10/512/512.png" in asked)
+
+
+def test_the_page_and_an_unsaved_fence_outlast_a_restart_of_the_server(page, server, allowed):
+    allowed.append("net::ERR_")
+    sketch_fence(page, "Patient", corners_of(box(13)))
+    server.stop()
+    expect(page.get_by_text("The connection to the server is lost")).to_be_visible()
+    page.get_by_role("button", name="Save fence").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+    with served(server.folder, port=server.port) as again:
+        expect(page.get_by_text("The connection to the server is lost")).to_be_hidden()
+        page.get_by_role("button", name="Save fence").click()
+        expect(page.get_by_role("button", name="Edit Patient")).to_be_visible()
+        send(again, row("afterwards", 0, 13.005))
+        page.get_by_label("Find a track").fill("AFTER")
+        page.get_by_role("button", name="afterwards").click()
+        expect(page.get_by_role("region", name="Track")).to_contain_text("13.005")
+        page.close()
