@@ -1,27 +1,23 @@
 """The rows that a workspace's analytics and feeds have set aside, and sending them again."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from threading import Lock
 
 import polars as pl
 
 from wakeline.analytic import resending, undelivered
 from wakeline.analytic.undelivered import LISTING, Choice
-from wakeline.core.columns import INSTANT
-from wakeline.core.folders import STATE, Kind
+from wakeline.core.folders import Kind
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import conform
-from wakeline.store.database import Database
-from wakeline.store.feed_log import REJECTED, FeedLog
 from wakeline.store.mailbox import Mailbox
 from wakeline.workspace.errors import ConflictError
 from wakeline.workspace.hosted_feed import HostedFeed
 from wakeline.workspace.workspace import Workspace
 
-FORMAT_VERSION = 1
-
 _HANDING_BACK = Lock()
+# What is posted to it is marked as handed back, and goes nowhere.
+_NO_FEED = ""
 
 
 def listing(workspace: Workspace, kind: Kind, name: str, choice: Choice) -> Iterator[pl.DataFrame]:
@@ -30,11 +26,7 @@ def listing(workspace: Workspace, kind: Kind, name: str, choice: Choice) -> Iter
     if kind == "analytics":
         yield from undelivered.listing(workspace.state_folder(name), choice)
     elif (feed := workspace.feed(name)) and choice.has_item(name):
-        with _mailbox(workspace) as mailbox:
-            status = undelivered.status_of_rejects(mailbox)
-        for part in _rejects(feed):
-            rows = conform(part.with_columns(status=status, item=pl.lit(name)), LISTING.columns)
-            yield choice.among(rows)
+        yield from map(choice.among, _rejects(feed))
 
 
 def send_again(workspace: Workspace, kind: Kind, name: str, choice: Choice) -> int:
@@ -49,49 +41,51 @@ def send_again(workspace: Workspace, kind: Kind, name: str, choice: Choice) -> i
 def hand_back(workspace: Workspace, kind: Kind, name: str, choice: Choice) -> int:
     """Give rejected records to their feeds again. Returns how many."""
     status = workspace.status(kind, name)
-    if kind == "analytics":
-        hosted = {n: workspace.feed(f"{name}/{n}") or workspace.feed(n) for n in status.feeds}
-        feeds = [each for each, feed in hosted.items() if _takes_records(feed)]
-        return resending.hand_back(workspace.state_folder(name), feeds, choice)
-    if not _takes_records(workspace.feed(name)):
-        raise ConflictError("This feed makes its own rows or is not valid, so none can go back.")
-    with _HANDING_BACK, _mailbox(workspace) as mailbox:
-        # All are found first: a record that is rejected again must not come round in this call.
-        parts = [
-            part.filter(status="rejected").select("id", "item", "record").drop_nulls()
-            for part in listing(workspace, kind, name, choice)
-        ]
-        count = sum(mailbox.post(part.iter_rows()) for part in parts)
-        while _deliver_some(workspace, mailbox):
-            pass
-    return count
+    with _HANDING_BACK:
+        if kind == "feeds":
+            if not (feed := _receiving(workspace.feed(name))):
+                raise ConflictError(
+                    "This feed makes its own rows or is not valid, so none go back."
+                )
+            return _resend(feed, _whole(listing(workspace, kind, name, choice)))
+        named = {n: workspace.feed(f"{name}/{n}") or workspace.feed(n) for n in status.feeds}
+        feeds = {each: found for each, feed in named.items() if (found := _receiving(feed))}
+        chosen, folder = (
+            _whole(listing(workspace, kind, name, choice)),
+            workspace.state_folder(name),
+        )
+        count = 0
+        # Each reader has a copy of what its feed rejected. Only the feed's own goes back, once.
+        for each, feed in feeds.items():
+            own, copies = _whole(_rejects(feed)), chosen.filter(item=each, status="rejected")
+            count += _resend(feed, own.join(copies, "record", "semi", maintain_order="left"))
+            with undelivered.shared_database(folder) as database:
+                ids = copies.join(own, "record", "semi")["id"]
+                Mailbox(database).post((row_id, _NO_FEED, "") for row_id in ids)
+        return count + resending.hand_back(folder, list(feeds), choice)
 
 
-def _takes_records(feed: HostedFeed | None) -> bool:
-    return feed is not None and isinstance(feed.feed, ReceivingFeed)
+def _receiving(feed: HostedFeed | None) -> HostedFeed | None:
+    return feed if feed and isinstance(feed.feed, ReceivingFeed) else None
 
 
-def _deliver_some(workspace: Workspace, mailbox: Mailbox) -> bool:
-    """What a feed cannot take now stays in the mailbox, for the next time."""
-    with mailbox.take() as waiting:
-        for name, records in waiting.items():
-            if (feed := workspace.feed(name)) and _takes_records(feed):
-                feed.resend(records)
-    return bool(waiting)
-
-
-@contextmanager
-def _mailbox(workspace: Workspace) -> Iterator[Mailbox]:
-    path = workspace.root / STATE / "handed_back.sqlite"
-    with closing(Database(path, FORMAT_VERSION)) as database:
-        yield Mailbox(database)
+def _whole(parts: Iterator[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat([LISTING.empty(), *parts])
 
 
 def _rejects(feed: HostedFeed) -> Iterator[pl.DataFrame]:
-    log = FeedLog(feed.path, is_writer=False)
-    with closing(log.database):
-        query = "SELECT number, received FROM entries WHERE label = ? ORDER BY number"
-        for number, received in log.database.run(query, REJECTED):
-            row_id = pl.format(f"{log.identity}-{number}-{{}}", pl.int_range(pl.len()))
-            for _, rejects in log.read(number - 1, number):
-                yield rejects.with_columns(id=row_id, time=pl.lit(received).cast(INSTANT))
+    status = undelivered.status_of_rejects(feed.mailbox)
+    for part in reversed(list(feed.rejected())):
+        rows = part.with_columns(status=status, item=pl.lit(feed.name), time="received")
+        yield conform(rows, LISTING.columns)
+
+
+def _resend(feed: HostedFeed, rows: pl.DataFrame) -> int:
+    """What the feed cannot take now stays in its mailbox, for the next time."""
+    dropped = rows.filter(status="rejected").select("id", "item", "record").drop_nulls()
+    count = feed.mailbox.post(dropped.iter_rows())
+    while True:
+        with feed.mailbox.take() as waiting:
+            if not waiting:
+                return count
+            feed.resend(waiting[feed.name])

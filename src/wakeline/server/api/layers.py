@@ -43,7 +43,7 @@ class LayerSummary(Shape):
     def describing(cls, info: LayerInfo) -> Self:
         return cls.model_validate(
             vars(info)
-            | dict(Shape.of(info.schema))
+            | vars(Shape.of(info.schema))
             | {
                 "retain_s": info.retain and info.retain / SECOND,
                 "time_extent": info.time_extent and tuple(map(to_datetime, info.time_extent)),

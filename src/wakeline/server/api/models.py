@@ -82,4 +82,4 @@ class Rows(Shape):
     def holding(cls, rows: pl.DataFrame, schema: Schema, total: int | None = None) -> Self:
         features = orjson.loads(b"[%s]" % geojson_features(rows, schema)) if rows.height else []
         total = rows.height if total is None else total
-        return cls(**dict(Shape.of(schema)), features=features, total=total)
+        return cls(**vars(Shape.of(schema)), features=features, total=total)

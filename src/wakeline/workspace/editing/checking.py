@@ -120,6 +120,8 @@ class _Checker:
         self.found.is_live |= definition.is_live
         with definition.explaining():
             scripts_of(definition)
+            for slow in self._workspace.schedule_warnings(definition.name, definition.schedule):
+                self.found.warnings.append(WakelineError(slow, "schedule"))
             needs, given = Wiring(definition).needs, {}
             for name, item in definition.inputs.items():
                 if isinstance(item, Source):

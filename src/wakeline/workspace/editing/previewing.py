@@ -170,7 +170,7 @@ def _run(
         watched = replace(graph, outputs={name: name for name in heads})
         run_batch(watched, flowing, {**heads, REJECTED: rejects}, Counts(), plan.run_time)
     for name in (definition.sources.keys() | definition.steps.keys()) - plan.flowing:
-        table = plan._table(name)
+        table = plan.table_of(name)
         heads[name] = _Head(table.schema, most_rows)
         heads[name].write(table.rows)
     steps = {name: (each.rows, each.schema, each.total) for name, each in heads.items()}

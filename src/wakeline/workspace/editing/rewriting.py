@@ -14,12 +14,15 @@ _PASSES = 3
 
 
 def rewritten(file: YamlFile, settings: dict[str, Any]) -> YamlFile:
-    current = file
-    with suppress(ConfigError):
-        for _ in range(_PASSES):
-            if is_same(current.data, settings):
-                return current
-            current = YamlFile(file.path, _Rewriter(current.text).whole(current.data, settings))
+    # An edit that removes an anchor works once its aliases are written out.
+    for start in (lambda: file, lambda: _without_aliases(file)):
+        with suppress(ConfigError):
+            current = start()
+            for _ in range(_PASSES):
+                if is_same(current.data, settings):
+                    return current
+                text = _Rewriter(current.text).whole(current.data, settings)
+                current = YamlFile(file.path, text)
     # Layouts that cannot be followed keep their comments, at the top.
     comments = re.findall(r"^[ \t]*(#.*\n)", file.text, re.MULTILINE)
     return YamlFile(file.path, "".join(comments) + _block(settings, 0))
@@ -33,6 +36,24 @@ def is_same(old: Any, new: Any, key: KeyPath = ()) -> bool:
         pairs = enumerate(zip(old, new, strict=False))
         return len(old) == len(new) and all(is_same(a, b, (*key, n)) for n, (a, b) in pairs)
     return bool(old == new) and isinstance(old, bool) == isinstance(new, bool)
+
+
+def _without_aliases(file: YamlFile) -> YamlFile:
+    values: dict[int, Any] = {}
+    changes = []
+
+    def visit(node: Node, value: Any) -> None:
+        values[id(node)] = value
+        if node.target:
+            changes.append(in_place_of(node, values.get(id(node.target))))
+        for number, item in enumerate(node.items or ()):
+            visit(item, value[number] if value else None)
+        for name, (_, each) in (node.entries or {}).items():
+            visit(each, value.get(name) if value else None)
+
+    if root := tree_of(file.text):
+        visit(root, file.data)
+    return YamlFile(file.path, spliced(file.text, changes))
 
 
 def _order_counts(key: KeyPath) -> bool:
