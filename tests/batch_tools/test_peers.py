@@ -15,6 +15,8 @@ import wakeline
 from tests.batch_tools.making import KEYS, PLACE, all_distances, shapes_of
 from tests.support import shared
 
+pytestmark = pytest.mark.filterwarnings("ignore:::movingpandas")
+
 EARTH_RADIUS = 6_371_008.8
 
 
@@ -71,7 +73,7 @@ def test_stops(movingpandas, ships):
         rows, distance="50 m", duration="10 min", emit="points", **KEYS
     )
     stopped = ours["stop_id"].is_not_null().to_numpy()
-    ids, times = ours["id"].to_numpy(), ours["t"].dt.replace_time_zone(None).to_numpy()
+    ids, times = ours["id"].cast(int).to_numpy(), ours["t"].dt.replace_time_zone(None).to_numpy()
     theirs = [(ids == each.traj_id) & (times >= each.t_0) & (times <= each.t_n) for each in ranges]
     count, agreement = ours["stop_id"].drop_nulls().n_unique(), np.any(theirs, axis=0) == stopped
     print(f"{count} stops and {len(ranges)}; {agreement.mean():.1%} of {len(ids)} rows agree")

@@ -12,8 +12,8 @@ from wakeline.core.schema import Schema
 from wakeline.core.tool import Context, Reference
 from wakeline.geo.cells import Grid
 from wakeline.geo.shapes import Shapes
-from wakeline.tools.batch.gridding import CELL, GEOMETRY, GriddingTool, in_cells
-from wakeline.tools.batch.new_rows import picked
+from wakeline.tools.batch.gridding import CELL, GriddingTool, in_cells
+from wakeline.tools.batch.new_rows import GEOMETRY, picked
 from wakeline.tools.batch.tally import PLACE, Tally
 from wakeline.tools.parts.reference_rows import ReferenceRows, overlap
 from wakeline.tools.parts.statistics import Statistics

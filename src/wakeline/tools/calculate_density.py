@@ -11,13 +11,13 @@ from wakeline.core.units import Distance
 from wakeline.geo.cells import Grid, Squares, covered_count
 from wakeline.tools.batch.gridding import (
     CELL,
-    GEOMETRY,
     SQUARE_SIZES,
     GriddingTool,
     check_reach,
     check_weight,
     in_cells,
 )
+from wakeline.tools.batch.new_rows import GEOMETRY
 from wakeline.tools.batch.spreading import DENSITY, PARTIALS, WEIGHT, spread
 from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP, Tally
 
@@ -64,7 +64,8 @@ class CalculateDensity(GriddingTool):
             points = self._points(in_cells(rows, grid))
             if points.is_empty():
                 return pl.DataFrame(schema=PARTIALS).drop(() if self.every else STEP)
-            self.check_cell_count(covered_count(grid, floats(points[X]), floats(points[Y]), radius))
+            x, y = floats(points[X]), floats(points[Y])
+            self.check_cell_count(covered_count(grid, x, y, radius, ints(points[STEP])))
             partials = pl.concat(spread(points, grid, radius))
             return tally.merge(partials.drop(() if self.every else STEP))
 

@@ -22,12 +22,12 @@ from wakeline.tools.batch.getis_ord import (
 )
 from wakeline.tools.batch.gridding import (
     CELL,
-    GEOMETRY,
     GriddingTool,
     check_reach,
     check_weight,
     in_cells,
 )
+from wakeline.tools.batch.new_rows import GEOMETRY
 from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP, Tally
 from wakeline.tools.parts.reference_rows import ReferenceRows
 
@@ -108,7 +108,9 @@ class FindHotSpots(GriddingTool):
 
         def finish(partials: pl.DataFrame) -> pl.DataFrame:
             groups = tally.merge(partials)
-            return pl.concat(map(test, groups.partition_by(STEP) if self.every else [groups]))
+            steps = groups.partition_by(STEP) if self.every else [groups]
+            self.check_cell_count(0 if area is None else len(area) * len(steps))
+            return pl.concat(map(test, steps))
 
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return tally.keep(in_cells(rows, grid))

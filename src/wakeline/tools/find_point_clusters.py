@@ -14,8 +14,7 @@ from wakeline.core.units import Distance, Duration
 from wakeline.geo.encode import spread
 from wakeline.geo.space import chord, in_space
 from wakeline.tools.batch.dbscan import NOISE, clusters
-from wakeline.tools.batch.gridding import positioned
-from wakeline.tools.batch.new_rows import SPAN, NewRows, picked, span
+from wakeline.tools.batch.new_rows import SPAN, NewRows, picked, positioned, span
 from wakeline.tools.batch.outlines import Emit, check_unused, outline_columns, outline_geometry
 from wakeline.tools.parts.results import ComputingTool, Results
 from wakeline.tools.parts.statistics import COUNT, LEAST, MOST, Statistics, Summary, merged

@@ -13,9 +13,8 @@ from wakeline.core.schema import Key
 from wakeline.core.tool import Context, Reference, ReferringTool
 from wakeline.core.units import Distance, PositiveDuration
 from wakeline.expr.expression import ExpressionOption
-from wakeline.tools.batch.gridding import GEOMETRY
 from wakeline.tools.batch.lines import leg_lengths, line_geometry, line_lengths
-from wakeline.tools.batch.new_rows import picked
+from wakeline.tools.batch.new_rows import GEOMETRY, picked
 from wakeline.tools.batch.stretches import Stretches, StretchRows, after_gap, placed_by_track
 from wakeline.tools.batch.time_steps import SteppingTool
 from wakeline.tools.parts.lookups import Lookups, run_times

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import polars as pl
-import polars_h3 as h3
+import polars_h3 as h3  # type: ignore[import-untyped]
 import shapely
 
 from wakeline.core.kernel import Floats, Ints, floats, ints

@@ -87,16 +87,20 @@ class Squares(Grid):
     def _columns(self, row: Ints) -> Ints:
         """How many squares each row holds."""
         if len(row) and 2 * (np.ptp(row) + 1) < len(row):
-            return self._columns(np.arange(row.min(), row.max() + 1))[row - row.min()]
+            lowest = int(row.min())
+            return self._columns(np.arange(lowest, row.max() + 1))[row - lowest]
         ideal = 2 * np.pi * parallel_radius(self._middle(row)) / self.spacing
         stepped = _WIDTH_STEP ** np.round(np.log(ideal) / np.log(_WIDTH_STEP))
         return np.asarray(np.maximum(np.round(stepped), _FEWEST_COLUMNS), np.int64)
 
 
-def covered_count(grid: Grid, x: Floats, y: Floats, reach: float) -> float:
-    """Roughly how many cells lie within reach of these positions, without making any."""
-    blocks = Squares(2 * reach).locate(x, y)
-    return len(np.unique(blocks)) * np.pi * (reach / grid.spacing) ** 2
+def covered_count(grid: Grid, x: Floats, y: Floats, reach: float, step: Ints | int = 0) -> float:
+    """Roughly how many cells lie within reach of these positions, without making any.
+
+    A cell counts once for each `step` of time in which it is reached.
+    """
+    blocks = pl.DataFrame({"block": Squares(2 * reach).locate(x, y), "step": step})
+    return blocks.n_unique() * np.pi * (reach / grid.spacing) ** 2
 
 
 def _cells(row: Ints, column: Ints) -> Ints:

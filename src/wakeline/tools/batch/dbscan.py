@@ -117,11 +117,13 @@ def _labels(lattice: _Lattice, is_core: Flags, roots: Ints) -> Ints:
             if is_core[point]:
                 labels[point] = roots[box]
                 continue
-            count = count or _boxes_near(lattice, box, cursors, near)
+            if count == 0:
+                count = _boxes_near(lattice, box, cursors, near)
             nearest = np.inf
             for other in near[:count]:
                 for candidate in range(first[other], first[other + 1]):
-                    if is_core[candidate] and (gap := _gap(lattice, point, candidate)) < nearest:
+                    gap = _gap(lattice, point, candidate)
+                    if is_core[candidate] and gap < nearest:
                         nearest, labels[point] = gap, roots[other]
     return labels
 

@@ -6,17 +6,17 @@ from collections.abc import Mapping, Set
 import polars as pl
 from pydantic import Field, field_validator
 
-from wakeline.core.columns import SHAPE, X, Y
+from wakeline.core.columns import X, Y
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.kernel import floats
 from wakeline.core.schema import Key, Schema, type_name
 from wakeline.core.units import Distance
 from wakeline.geo.cells import Grid, Hexagons, Squares
+from wakeline.tools.batch.new_rows import positioned
 from wakeline.tools.batch.tally import PLACE
 from wakeline.tools.batch.time_steps import SteppingTool
 
 CELL: Mapping[str, pl.DataType] = {"cell": pl.String()}
-GEOMETRY: Mapping[str, pl.DataType] = {X: pl.Float64(), Y: pl.Float64(), SHAPE: pl.Binary()}
 
 MOST_CELLS = 10_000_000
 SQUARE_SIZES = (1.0, 1_000_000.0)
@@ -62,7 +62,7 @@ class GriddingTool(SteppingTool, ABC):
             raise ConfigError(
                 f"This would make about {count:,.0f} cells, and the limit is {MOST_CELLS:,}.",
                 "square" if self.h3 is None else "h3",
-                hint="Use larger cells or a smaller area.",
+                hint="Use larger cells, a smaller area or fewer steps of time.",
             )
 
 
@@ -83,10 +83,6 @@ def check_weight(schema: Schema, name: str | None) -> None:
     with under("weight"):
         if name is not None and not (kind := schema.type_of(name)).is_numeric():
             raise ConfigError(f"'{name}' is {type_name(kind)}, not a number.")
-
-
-def positioned(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.filter(rows[X].is_not_null()) if rows[X].null_count() else rows
 
 
 def in_cells(rows: pl.DataFrame, grid: Grid) -> pl.DataFrame:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from wakeline.core.columns import END_TIME, INSTANT, TIME, TRACK, is_hidden
+from wakeline.core.columns import END_TIME, INSTANT, SHAPE, TIME, TRACK, X, Y, is_hidden
 from wakeline.core.errors import under
 from wakeline.core.kernel import Ints
 from wakeline.core.schema import KeyFields, Schema
@@ -15,6 +15,7 @@ from wakeline.tools.parts.results import Results
 START, END = "start_time", "end_time"
 SPAN: Mapping[str, pl.DataType] = {START: INSTANT, END: INSTANT}
 SPAN_AND_DURATION: Mapping[str, pl.DataType] = {**SPAN, "duration_s": pl.Float64()}
+GEOMETRY: Mapping[str, pl.DataType] = {X: pl.Float64(), Y: pl.Float64(), SHAPE: pl.Binary()}
 # Shows the track of rows that have no field for it.
 _TRACK_FIELD = "track"
 
@@ -66,6 +67,10 @@ def span_and_duration(start: Ints, end: Ints) -> dict[str, pl.Series]:
 def picked(rows: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
     """Unlike `select`, this reads no name as a pattern, and takes a name only once."""
     return pl.DataFrame(rows[name] for name in dict.fromkeys(names))
+
+
+def positioned(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.filter(rows[X].is_not_null()) if rows[X].null_count() else rows
 
 
 def types_of(schema: Schema, names: Sequence[str], setting: str) -> dict[str, pl.DataType]:

@@ -89,7 +89,8 @@ class _Summarized:
             raise ConfigError(f"'{name}' is {type_name(kind)}, which has no {unfit[0]}.")
 
     def partials(self, values: pl.Series) -> dict[str, pl.Series]:
-        values, found = values.cast(self._kind, strict=False), {}
+        found: dict[str, pl.Series] = {}
+        values = values.cast(self._kind, strict=False)
         if self._kind.is_float():
             values = _finite(values)
         if self.chosen - {"sum", "mean"}:
