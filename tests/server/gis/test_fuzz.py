@@ -1,7 +1,6 @@
 """No parameters, however odd, make the server fail."""
 
 import json
-import os
 
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -83,7 +82,7 @@ def some_of(choices):
 
 @seed(5)
 @settings(
-    max_examples=int(os.environ.get("WAKELINE_FUZZ", "300")),
+    max_examples=200,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

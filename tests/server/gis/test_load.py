@@ -1,14 +1,21 @@
 """What keeps readers from taking the server's threads and memory."""
 
 import asyncio
+import time
 from threading import Event
+from types import SimpleNamespace
 
+import polars as pl
 import pytest
+import shapely
 from starlette.responses import Response
 
+from wakeline.core.columns import X, Y
 from wakeline.server.gis import outbox
+from wakeline.server.gis.areas import in_place
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.hosting import MOST_WAITING, Lane
+from wakeline.store.layers import Query, QueryLimitError
 
 
 def test_a_full_lane_refuses_more_and_leaves_the_loop_free():
@@ -25,6 +32,13 @@ def test_a_full_lane_refuses_more_and_leaves_the_loop_free():
         lane.check_room()
 
     asyncio.run(flood())
+
+
+def test_a_spatial_test_stops_at_the_deadline():
+    line, info = shapely.LineString([(0, 0), (1, 1)]), SimpleNamespace(geometry="point")
+    query = in_place(Query(deadline=time.monotonic()), info, line, shapely.touches)
+    with pytest.raises(QueryLimitError):
+        query.exact(pl.DataFrame({X: [0.0], Y: [0.0]}))
 
 
 def test_a_reply_that_is_not_read_holds_its_memory_only_until_it_is_dropped(monkeypatch):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import polars as pl
 import pyproj
@@ -63,6 +65,7 @@ def test_where_takes_what_esri_clients_send(client, where, expected):
         ("outSR", '{"wkt": "+proj=longlat +nadgrids=grid.gsb"}'),
         ("geometry", '{"rings": 5}'),
         ("geometry", "1,2,3"),
+        ("geometry", json.dumps({"paths": [VANS.select("lon", "lat").rows()]})),
         ("f", "pbf"),
         ("returnGeometry", "perhaps"),
         ("havingClause", "COUNT(n) > 1"),
@@ -214,6 +217,15 @@ def test_a_place_has_straight_edges_in_its_own_system(client, wkid, project):
 )
 def test_a_view_may_reach_round_the_world(client, box, system, count):
     assert query(client, "odd", geometry=box, inSR=system, returnCountOnly=True) == {"count": count}
+
+
+def test_a_detailed_outline_is_taken_and_a_small_bow_tie_is_repaired(client):
+    round_one = shapely.Point(11, 51).buffer(0.7, quad_segs=4_000)
+    bow_tie = shapely.Polygon([(10, 50), (12, 52), (12, 50), (10, 52)])
+    for place in (round_one, bow_tie):
+        inside = shapely.intersects_xy(shapely.make_valid(place), VANS["lon", "lat"].to_numpy())
+        found = numbers(client, "vans", geometry={"rings": [list(place.exterior.coords)]})
+        assert found == np.flatnonzero(inside).tolist() != []
 
 
 def test_distance_is_on_the_ellipsoid(client):

@@ -1,6 +1,7 @@
 """A place that a client asks about, as a condition of the store's."""
 
 import operator
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,12 @@ from wakeline.core.columns import X, Y
 from wakeline.core.errors import ConfigError
 from wakeline.geo.buffer import outlines
 from wakeline.geo.shapes import Geometries, Shapes
-from wakeline.store.layers import NUMBER, Box, LayerInfo, Query
+from wakeline.store.layers import NUMBER, Box, LayerInfo, Query, QueryLimitError
 
 # How the place stands to a row's geometry.
 Relation = Callable[[Any, Geometries], Any]
 
+_ROWS_A_TURN = 2_000
 _WORLD = shapely.box(-180, -90, 180, 90)
 
 
@@ -38,10 +40,12 @@ def in_place(query: Query, info: LayerInfo, place: BaseGeometry, relation: Relat
         # A copy for each call: GEOS builds a prepared geometry's index lazily, with no lock.
         prepared = shapely.from_wkb(place.wkb)
         shapely.prepare(prepared)
-        shapes = Shapes.of(rows)
-        if relation is shapely.intersects and shapes.geometries is None and shapes.radius is None:
-            return pl.Series(shapely.intersects_xy(prepared, shapes.x, shapes.y))
-        return pl.Series(relation(prepared, outlines(shapes))) & rows[X].is_not_null()
+        found = []
+        for some in rows.iter_slices(_ROWS_A_TURN):
+            if query.deadline and time.monotonic() > query.deadline:
+                raise QueryLimitError("The query took too long.", hint="Give a simpler geometry.")
+            found.append(_related(prepared, Shapes.of(some), relation))
+        return pl.Series(np.concatenate(found))
 
     return replace(query, box=box, exact=exact)
 
@@ -84,6 +88,12 @@ def on_the_map(place: BaseGeometry) -> BaseGeometry:
         return place
     laps = (translate(place, 360 * lap) for lap in range(-2, 3))
     return shapely.union_all([_WORLD.intersection(each) for each in laps])
+
+
+def _related(place: BaseGeometry, shapes: Shapes, relation: Relation) -> Any:
+    if relation is shapely.intersects and shapes.geometries is None and shapes.radius is None:
+        return shapely.intersects_xy(place, shapes.x, shapes.y)
+    return relation(place, outlines(shapes))
 
 
 def _is_box(place: BaseGeometry) -> bool:

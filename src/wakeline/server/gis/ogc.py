@@ -1,6 +1,9 @@
 """OGC API - Features, part 1: core and GeoJSON."""
 
 import re
+import time
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -8,6 +11,7 @@ from urllib.parse import quote, urlencode
 import orjson
 import polars as pl
 import shapely
+from shapely.geometry.base import BaseGeometry
 from starlette.responses import Response
 
 from wakeline.core.errors import ConfigError, under
@@ -22,7 +26,7 @@ from wakeline.server.gis.fields import Field, Fields
 from wakeline.server.gis.pages import GEOJSON, geojson_features, page_of, with_features
 from wakeline.server.gis.parameters import Parameters, integer
 from wakeline.server.gis.where import checked, during
-from wakeline.store.layers import LayerInfo, Query
+from wakeline.store.layers import LayerInfo, Query, QueryLimitError
 
 _JSON = "application/json"
 _OPENAPI = "application/vnd.oai.openapi+json;version=3.0"
@@ -31,6 +35,7 @@ _CLASSES = "http://www.opengis.net/spec/ogcapi-features-1/1.0/conf"
 _UNSUPPORTED = ("filter", "where", "sortby", "properties", "skipGeometry", "q", "ids", "startindex")
 _PAGING = ("token", "after", "offset")
 _KNOWN = (*_PAGING, "f", "limit", "bbox", "datetime", "crs", "bbox-crs")
+_LONGEST_COUNT_S = 3.0
 _DATE_LENGTH = len("2026-01-15")
 
 
@@ -77,9 +82,13 @@ def _items(asked: Asked) -> Response:
         kept = [pair for pair in given if pair[0].lower() not in _PAGING]
         links.append(_link(asked, "next", path, GEOJSON, [*kept, ("after", page.last_number)]))
     head: dict[str, Any] = {"type": "FeatureCollection", "numberReturned": len(page.features)}
-    if query.after is None:
-        is_all = not page.has_more and not query.offset
-        head["numberMatched"] = len(page.features) if is_all else layer.count(query)
+    if query.after is None and not (page.has_more or query.offset):
+        head["numberMatched"] = len(page.features)
+    elif query.after is None:
+        # The count is optional, and must not hold up the page.
+        with suppress(QueryLimitError):
+            hurried = replace(query, deadline=time.monotonic() + _LONGEST_COUNT_S)
+            head["numberMatched"] = layer.count(hurried)
     return with_features({**head, "links": links}, page.features, GEOJSON)
 
 
@@ -175,7 +184,7 @@ def _equalities(parameters: Parameters, fields: Fields) -> pl.Expr | None:
     return whole
 
 
-def _bbox(parameters: Parameters) -> shapely.Geometry | None:
+def _bbox(parameters: Parameters) -> BaseGeometry | None:
     match parameters.numbers("bbox"):
         case []:
             return None

@@ -14,7 +14,7 @@ from wakeline.formats.encoders.esrijson import esri_geometry, esri_points
 from wakeline.formats.encoders.features import each_feature
 from wakeline.formats.encoders.fields import convert
 from wakeline.formats.encoders.values import as_cell
-from wakeline.geo.buffer import buffers, outlines
+from wakeline.geo.buffer import outlines
 from wakeline.geo.paths import single_parts
 from wakeline.geo.shapes import Geometries, Shapes
 from wakeline.server.gis.fields import Field
@@ -30,8 +30,8 @@ GEOMETRY_TYPES = {
     "polygon": "esriGeometryPolygon",
     "mixed": "esriGeometryPolygon",
 }
-# Half the width of a point or line that is shown as a polygon.
-_THIN_M = 1.0
+# Half the width of a point or line that is shown as a polygon: about a metre.
+_THIN_DEGREES = 1e-5
 # What ArcGIS and GDAL take for text of any length.
 _ANY_LENGTH = 2**31 - 1
 _FLOAT_DIGITS = 15
@@ -94,8 +94,9 @@ def _as_polygons(shapes: Geometries) -> Geometries:
     parts, owner = single_parts(shapes)
     if not len(parts):
         return shapes
-    grown = buffers(parts, np.where(shapely.get_dimensions(parts) < 2, _THIN_M, 0.0))
-    polygons, source = single_parts(grown)
+    thin = shapely.get_dimensions(parts) < 2
+    parts[thin] = shapely.buffer(parts[thin], _THIN_DEGREES, quad_segs=2)
+    polygons, source = single_parts(parts)
     whole = np.full(len(shapes), None, dtype=object)
     shapely.multipolygons(polygons, indices=owner[source], out=whole)
     return whole

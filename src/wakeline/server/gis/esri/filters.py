@@ -21,13 +21,15 @@ _USUAL_TIME_RELATION = "esriTimeRelationOverlaps"
 
 
 def rows_asked(
-    parameters: Parameters, info: LayerInfo, fields: Fields, *, lasting: bool = False
+    parameters: Parameters, info: LayerInfo, fields: Fields, deadline: float | None
 ) -> Query:
+    """With no deadline, the query is one that lasts: a stream's."""
     parameters.refuse(_UNSUPPORTED)
     ids = parameters.items("objectIds")
     query = Query(
-        where=condition(parameters.text("where"), fields, lasting=lasting),
+        where=condition(parameters.text("where"), fields, lasting=deadline is None),
         numbers=[integer(each, "objectIds") for each in ids] if ids else None,
+        deadline=deadline,
     )
     if span := _span(parameters):
         if fields.start is None:

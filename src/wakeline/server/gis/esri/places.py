@@ -22,8 +22,11 @@ MOST_VERTICES = 20_000
 MOST_PARTS = 200
 LONGEST_DISTANCE_M = 2_000_000
 # Repairing and buffering take time by the square of the number of vertices.
-_MOST_REDRAWN = 300
+_MOST_REPAIRED = 40
+_MOST_BUFFERED = 300
 _LONGEST_BUFFERED_DEGREES = 30
+# For an edge, on average. In a plain outline that is three, itself included.
+_MOST_NEIGHBOURS = 12
 # Edges are straight in the client's system, and are cut up so that they keep their course in ours.
 _PIECES = 4_096
 _FARTHEST = 1e12
@@ -49,7 +52,6 @@ _UNITS = {
     "esriSRUnit_NauticalMile": METRES["nmi"],
     "esriSRUnit_USNauticalMile": 1853.248,
 }
-_TANGLED = f"The polygon crosses itself, and has over {_MOST_REDRAWN} vertices."
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -120,14 +122,27 @@ def _drawn(given: dict[str, Any]) -> BaseGeometry:
     vertices = sum(map(len, parts))
     if len(parts) > MOST_PARTS or vertices > MOST_VERTICES:
         raise ConfigError(f"This has over {MOST_VERTICES:,} vertices or {MOST_PARTS} parts.")
-    parts = [_vertices(part).tolist() for part in parts]
-    is_large = vertices > _MOST_REDRAWN and key == "rings"
-    if is_large and not all(shapely.LinearRing(ring).is_simple for ring in parts):
-        raise ConfigError(_TANGLED)
+    arrays = [_vertices(part) for part in parts]
+    if key != "points" and vertices > _MOST_REPAIRED and _is_tangled(arrays):
+        raise ConfigError("This runs over itself too often.")
+    parts = [each.tolist() for each in arrays]
     place = shapely.geometry.shape(as_geojson({key: parts[0] if key == "points" else parts}) or {})
-    if is_large and not place.is_valid:
-        raise ConfigError(_TANGLED)
-    return place if place.is_valid else repair(place)
+    if place.is_valid:
+        return place
+    if vertices > _MOST_REPAIRED:
+        raise ConfigError(f"This is not valid: {shapely.is_valid_reason(place)}.")
+    return repair(place)
+
+
+def _is_tangled(paths: list[Floats]) -> bool:
+    """All work on a shape grows with how many of its edges come near each other."""
+    ends = np.concatenate([np.stack([path[:-1], path[1:]], axis=1) for path in paths])
+    edges = np.asarray(shapely.linestrings(ends))
+    index, left = shapely.STRtree(edges), _MOST_NEIGHBOURS * len(edges)
+    for some in np.array_split(edges, len(edges) // 50 + 1):
+        if (left := left - index.query(some).shape[1]) < 0:
+            return True
+    return False
 
 
 def _vertices(positions: Any) -> Floats:
@@ -138,14 +153,14 @@ def _vertices(positions: Any) -> Floats:
 
 
 def _grown(place: BaseGeometry, metres: float) -> BaseGeometry:
-    # This takes out the vertices that were added to straight edges.
-    plain = place.simplify(metres * 1e-9)
+    # Takes out most vertices that were added to edges, and moves none by 0.04% of the distance.
+    plain = place.simplify(metres * 3e-9)
     if (
-        shapely.get_num_coordinates(plain) > _MOST_REDRAWN
+        shapely.get_num_coordinates(plain) > _MOST_BUFFERED
         or plain.length > _LONGEST_BUFFERED_DEGREES
     ):
         raise ConfigError(
-            f"With a distance, this may have {_MOST_REDRAWN} vertices "
+            f"With a distance, this may have {_MOST_BUFFERED} vertices "
             f"and be {_LONGEST_BUFFERED_DEGREES} degrees long."
         )
     grown: BaseGeometry = buffers(np.array([plain]), np.array([metres]))[0]

@@ -34,10 +34,9 @@ def answer(asked: Asked) -> Response:
     layer, info = asked.layer()
     parameters, fields = asked.parameters, Fields(info.schema)
     query = replace(
-        rows_asked(parameters, info, fields),
+        rows_asked(parameters, info, fields, asked.deadline),
         offset=parameters.integer("resultOffset") or 0,
         limit=parameters.integer("resultRecordCount"),
-        deadline=asked.deadline,
     )
     is_geojson = parameters.choice("f", ("json", "pjson", "geojson"), "json") == "geojson"
     system = System.asked(parameters, "outSR")

@@ -59,7 +59,7 @@ class View:
             # A client cannot place a feature without these.
             keys = filter(None, (fields.object_id, fields.track, fields.start))
             shown = list(dict.fromkeys([*keys, *chosen]))
-            query = rows_asked(parameters, info, fields, lasting=True)
+            query = rows_asked(parameters, info, fields, deadline=None)
             self._plans[key] = (query, shown, System.asked(parameters, "outSR"))
         return self._plans[key]
 
