@@ -24,10 +24,10 @@ from measuring import Cost, measure
 HERE = Path(__file__).parent
 TRACKS = 10_000
 ROWS_AT_ONCE = 2_000_000
-STOP_METRES, STOP_SECONDS = 200, 60
+STOP_M, STOP_S = 200, 60
 STEPS = {
     "tracks": "{tool: reconstruct_tracks, time_gap: 30 min}",
-    "stops": f"{{tool: find_dwell_locations, distance: {STOP_METRES} m, duration: {STOP_SECONDS} s}}",
+    "stops": f"{{tool: find_dwell_locations, distance: {STOP_M} m, duration: {STOP_S} s}}",
     "aggregation": "{tool: aggregate_points, square: 500 m, every: 1 h}",
 }
 
@@ -103,7 +103,7 @@ def peer_seconds_a_row(rows: int) -> dict[str, float]:
     movingpandas.ObservationGapSplitter(tracks).split(gap=timedelta(minutes=30)).to_traj_gdf()
     split = time.perf_counter()
     movingpandas.TrajectoryStopDetector(tracks).get_stop_points(
-        max_diameter=2 * STOP_METRES, min_duration=timedelta(seconds=STOP_SECONDS)
+        max_diameter=2 * STOP_M, min_duration=timedelta(seconds=STOP_S)
     )
     stops = time.perf_counter() - split + loaded - started
     return {"tracks": (split - started) / len(fixes), "stops": stops / len(fixes)}

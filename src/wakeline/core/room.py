@@ -36,3 +36,8 @@ def size_of(rows: pl.DataFrame) -> int:
     """Polars leaves out what points to each text."""
     views = sum(kind in (pl.String, pl.Binary) for kind in rows.dtypes)
     return int(rows.estimated_size()) + _BYTES_A_VIEW * views * rows.height
+
+
+def rows_within(rows: pl.DataFrame, size: int) -> int:
+    """About how many rows like these take so many bytes; at least one."""
+    return size * rows.height // max(size_of(rows), 1) + 1

@@ -101,10 +101,9 @@ class BatchRun:
             self.waiting[name] = Gatherer(operator) if operator else Sorter([])
         flow, writing = self._new_flow(stage.graph), self._in_background(lambda: None)
         taken = flow.rows_taken
-        with closing(ahead(batches)) as coming:
-            for arrivals in coming:
-                outcome = Outcome()
-                flow.step(arrivals, outcome)
+        with closing(ahead(batches)) as coming, closing(flow.outcomes(coming)) as outcomes:
+            for outcome in outcomes:
+                outcome.passed = {}
                 writing.result()
                 writing = self._in_background(partial(self._hand_on, stage, outcome))
                 if progress:

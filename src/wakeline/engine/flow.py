@@ -1,12 +1,13 @@
 """Moves one batch of rows through every step of a graph."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
 from wakeline.core.board import Following
-from wakeline.core.columns import NOW, ORDER
+from wakeline.core.columns import NOW, ORDER, TIME
 from wakeline.core.errors import under
 from wakeline.core.moments import RETEST
 from wakeline.core.operators import (
@@ -21,6 +22,7 @@ from wakeline.core.operators import (
 from wakeline.core.schema import Schema, conform
 from wakeline.core.units import NEVER
 from wakeline.engine import turns
+from wakeline.engine.ahead import ahead
 from wakeline.engine.first_seen import FirstSeen
 from wakeline.engine.graph import Graph
 from wakeline.engine.holding import Holder
@@ -55,7 +57,7 @@ class Flow:
     ) -> None:
         """A live flow has a database, last committed at `now` and after `rows_taken` rows."""
         self.graph = graph
-        self._database = database
+        self._database, self._saves_state = database, bool(database)
         # Each by the name of its saved state: the step, a slash and a label.
         self.followers: dict[str, Follower] = {}
         self.updates: dict[str, Updates] = {}
@@ -81,7 +83,25 @@ class Flow:
     def step(
         self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int] | None = None
     ) -> None:
-        batch = _Batch(self.graph, arrivals, outcome, downtime or {})
+        batch = self._begin(arrivals, outcome, downtime or {})
+        self._end(self._through(self.graph.steps, batch))
+
+    def outcomes(self, batches: Iterable[Arrivals]) -> Generator[Outcome, None, None]:
+        """Of a batch run. Unless state is saved, half of the steps run a batch ahead."""
+        if self._saves_state:
+            for arrivals in batches:
+                self.step(arrivals, outcome := Outcome())
+                yield outcome
+            return
+        names = list(self.graph.steps)
+        early, late = names[: len(names) // 2], names[len(names) // 2 :]
+        begun = (self._through(early, self._begin(each, Outcome(), {})) for each in batches)
+        with closing(ahead(begun) if early else begun) as coming:
+            for batch in coming:
+                yield self._end(self._through(late, batch))
+
+    def _begin(self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int]) -> "_Batch":
+        batch = _Batch(self.graph, arrivals, outcome, downtime)
         for name in self.graph.in_turn(arrivals.rows):
             rows, first = arrivals.rows[name], self.rows_taken
             self.rows_taken += rows.height
@@ -89,15 +109,23 @@ class Flow:
                 order = pl.int_range(first, self.rows_taken, eager=True).alias(ORDER)
                 rows = rows.with_columns(order)
             batch.frames[name] = conform(rows, self.graph.schemas[name].columns)
+        return batch
 
-        for name, step in self.graph.steps.items():
+    def _through(self, steps: Iterable[str], batch: "_Batch") -> "_Batch":
+        for name in steps:
+            step = self.graph.steps[name]
             rows = batch.rows_of(step.inputs[0])
             with under("steps", step_of(name)):
                 for operator in step.operators:
                     rows = self._run(name, operator, rows, batch)
             batch.frames[name] = rows
+        return batch
+
+    def _end(self, batch: "_Batch") -> Outcome:
+        outcome = batch.outcome
         outcome.passed = {n: rows for n, rows in batch.frames.items() if n in self.graph.schemas}
         outcome.rows = {output: batch.rows_of(name) for output, name in self.graph.outputs.items()}
+        return outcome
 
     def _prepare(self, step: str, operator: Operator, schema: Schema, now: int) -> None:
         database = self._database
@@ -109,7 +137,11 @@ class Flow:
                 )
             case HoldOperator() if database:
                 self.holders[step] = Holder(operator, HeldRows(database, step), now)
-            case OnceOperator():
+            case OnceOperator(key=key):
+                is_first = self.graph.steps[step].inputs[0] not in self.graph.steps
+                if not database and is_first and TIME in key.meta.root_names():
+                    # A source's own times are the clock, so a key that has one cannot come later.
+                    operator = replace(operator, remember=0)
                 keys = KeysOnDisk(database, step) if database else KeysInMemory()
                 self.key_sets[step] = FirstSeen(operator, keys)
         if isinstance(operator, RowOperator | TrackOperator) and (following := operator.following):

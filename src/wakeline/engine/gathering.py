@@ -6,7 +6,7 @@ import polars as pl
 
 from wakeline.core.columns import HIDDEN, TIME
 from wakeline.core.operators import GatherOperator
-from wakeline.core.room import buffer_bytes, size_of
+from wakeline.core.room import buffer_bytes, rows_within, size_of
 from wakeline.core.schema import conform
 from wakeline.engine.ahead import ahead
 from wakeline.engine.sorting import Sorter
@@ -60,10 +60,10 @@ def finished(
 ) -> Iterator[pl.DataFrame]:
     """The results in order, of kept rows that come in the order of their buckets."""
     results = Sorter(order)
-    # A tool may order its results by columns that it does not pass on.
     for rows in ahead(_whole_buckets(kept)):
         done = operator.finish(rows.drop(BUCKET))
         if done.height:
+            # A tool may order its results by columns that it does not pass on.
             results.add(conform(done, operator.schema.columns).with_columns(done.select(order)))
     return results.drain()
 
@@ -71,8 +71,7 @@ def finished(
 def _whole_buckets(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
     unfinished: list[pl.DataFrame] = []
     for frame in filter(len, frames):
-        height = buffer_bytes() // _SHARE * frame.height // size_of(frame) + 1
-        for rows in frame.iter_slices(height):
+        for rows in frame.iter_slices(rows_within(frame, buffer_bytes() // _SHARE)):
             start = rows[BUCKET].search_sorted(rows[BUCKET][-1], "left")
             if start or (unfinished and unfinished[-1][BUCKET][-1] != rows[BUCKET][0]):
                 yield joined([*unfinished, rows.head(start)])

@@ -9,6 +9,7 @@ import polars as pl
 from wakeline.core.columns import NOW, TIME
 from wakeline.core.connector import Pieces, Table
 from wakeline.core.errors import RunError
+from wakeline.core.room import buffer_bytes, rows_within
 from wakeline.core.units import NEVER
 from wakeline.engine.ahead import ahead
 from wakeline.engine.flow import Arrivals
@@ -17,6 +18,7 @@ from wakeline.engine.timeline import BEGINNING, with_clock
 
 # Rows of one instant are kept in one batch, unless they would fill this many.
 _MOST_BATCHES_TIED = 4
+_BATCHES_A_BUFFER = 4
 
 
 def rows_of(
@@ -82,12 +84,13 @@ def in_batches(streams: Mapping[str, Iterable[pl.DataFrame]], size: int) -> Iter
         yield Arrivals(now, taken)
 
 
-def _cut(frames: Iterable[pl.DataFrame], size: int) -> Iterator[pl.DataFrame]:
-    """Frames of at most about `size` rows, which end where the clock moves on."""
+def _cut(frames: Iterable[pl.DataFrame], most_rows: int) -> Iterator[pl.DataFrame]:
+    """Frames of at most about so many rows, or fewer large ones. They end as the clock moves."""
     rest: pl.DataFrame | None = None
-    most = size * _MOST_BATCHES_TIED
     for frame in filter(len, frames):
         rest = frame if rest is None else pl.concat([rest, frame], how="vertical_relaxed")
+        size = min(most_rows, rows_within(rest, buffer_bytes() // _BATCHES_A_BUFFER))
+        most = size * _MOST_BATCHES_TIED
         while rest.height > size:
             clock = rest[NOW]
             end = min(clock.search_sorted(clock[size - 1], "right"), most)

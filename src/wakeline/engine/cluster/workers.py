@@ -75,11 +75,11 @@ class Workers:
         return next((worker for worker, found in answers.items() if found is False), None)
 
     def spread(self, jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
-        import cloudpickle
+        from distributed.protocol.pickle import dumps
 
         with self._explained():
             # As bytes, so that Dask's logs and dashboard show nothing of what is in them.
-            sent = [cloudpickle.dumps(job) for job in jobs]
+            sent = [dumps(job) for job in jobs]
             for future in self._client.map(_attempt, sent, pure=False, key="wakeline"):
                 result, said = pickle.loads(self._result(future))
                 for key, level, text in said:

@@ -11,6 +11,8 @@ from wakeline.formats.encoders.fields import fields_of, free_name
 from wakeline.geo.encode import to_wkb
 
 _ROW_GROUP = 2**17
+# Rows with long lines fill a group sooner.
+_GROUP_BYTES = 2**25
 
 
 class Parquet(Encoder):
@@ -24,7 +26,7 @@ class Parquet(Encoder):
 
         self._geometry = free_name("geometry", self.schema.fields)
         self._waiting: list[pl.DataFrame] = []
-        self._waiting_rows = 0
+        self._waiting_rows = self._waiting_bytes = 0
         empty = self._shown(self.schema.empty())
         layout = _to_arrow(empty).schema
         if self.schema.has("position"):
@@ -41,7 +43,8 @@ class Parquet(Encoder):
     def write(self, rows: pl.DataFrame) -> None:
         self._waiting.append(self._shown(rows))
         self._waiting_rows += rows.height
-        if self._waiting_rows >= _ROW_GROUP:
+        self._waiting_bytes += int(self._waiting[-1].estimated_size())
+        if self._waiting_rows >= _ROW_GROUP or self._waiting_bytes >= _GROUP_BYTES:
             self._flush()
 
     def finish(self) -> None:
@@ -55,7 +58,7 @@ class Parquet(Encoder):
 
     def _flush(self) -> None:
         self._file.write_table(_to_arrow(pl.concat(self._waiting)))
-        self._waiting, self._waiting_rows = [], 0
+        self._waiting, self._waiting_rows, self._waiting_bytes = [], 0, 0
 
     def _shown(self, rows: pl.DataFrame) -> pl.DataFrame:
         fields = fields_of(rows, self.schema)

@@ -139,10 +139,11 @@ def _grouped(parts: Sequence[Part], most: int) -> list[Piece]:
 
 def _telling_names(files: Sequence[File]) -> list[str]:
     """Two names that only their endings tell apart, if there are such; else any one."""
-    by_stem = defaultdict(set)
+    by_stem: dict[str, set[str]] = defaultdict(set)
     for file in files:
         by_stem[stem_of(file.name)].add(file.name)
-    return sorted(max(by_stem.values(), key=len))[:2]
+    namesakes = max(by_stem.values(), key=len)
+    return sorted(namesakes)[:2]
 
 
 def _on_two_threads(jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:

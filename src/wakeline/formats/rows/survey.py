@@ -87,20 +87,18 @@ class Reader:
         return any(f"{each}_".casefold().startswith(f"{name}_".casefold()) for each in named)
 
     def _batch(self, records: Sequence[Records]) -> Batch:
-        """Empty records come first, so that every piece has all fields, spelled alike."""
         rules, mixed = self.rules, self.rules.mixed
+        parts = [_as_text(each, mixed) for each in records] if mixed else list(records)
         columns = {name: pl.Binary if name == GEOMETRY else pl.Null for name in rules.stored}
-        frame = pl.DataFrame(schema={**columns, NUMBER: pl.Int64})
-        empty = [
-            Records(frame, n, untyped=rules.untyped | mixed, crs=rules.crs) for n in self.names
-        ]
-        folded = set(map(str.casefold, mixed))
-        alike = [
-            each.frame.with_columns(to_text(c) for c in each.frame if c.name.casefold() in folded)
-            for each in records
-        ]
-        parts = [replace(each, frame=new) for each, new in zip(records, alike, strict=True)]
-        batch = Batch([*empty, *parts], self.options)
+        empty = Records(
+            pl.DataFrame(schema={**columns, NUMBER: pl.Int64}),
+            untyped=rules.untyped | mixed,
+            crs=rules.crs,
+        )
+        # Empty records come first, so that every piece has all fields, spelled alike.
+        if len(self.names) > 1 or _look(empty) != _look(parts[0]):
+            parts = [*(replace(empty, name=name) for name in self.names), *parts]
+        batch = Batch(parts, self.options)
         batch.columns = {name: each for name, each in batch.columns.items() if self.keeps(name)}
         return batch
 
@@ -147,6 +145,16 @@ class Reader:
             return raw.cast(kind)
 
         return typed_table(fields, as_settled)
+
+
+def _as_text(records: Records, names: Set[str]) -> Records:
+    frame, folded = records.frame, set(map(str.casefold, names))
+    texts = (to_text(column) for column in frame if column.name.casefold() in folded)
+    return replace(records, frame=frame.with_columns(texts))
+
+
+def _look(records: Records) -> object:
+    return records.frame.columns, records.untyped, records.crs
 
 
 def _findings(fields: Fields, table: Table, rules: Rules) -> Findings:
