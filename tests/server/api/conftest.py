@@ -3,6 +3,7 @@ from threading import Thread
 
 import pytest
 
+from tests.brokers import kafka  # noqa: F401
 from tests.serving import served
 
 # The server's own, which no item that comes through the API may get at.

@@ -92,6 +92,14 @@ sources: {{z: {{type: inline, rows: [{{a: *u}}]}}}}"""
     assert error["key"] == ["sources", "z", "rows", 0, "a"]
 
 
+def test_nor_by_changing_a_secret_that_holds_the_address(api, server, site):
+    ok(api.put("/api/secrets/WHERE", json={"value": site.url}))
+    for credential in ("disk-header", "${SERVERS_OWN}"):
+        source = {"type": "file", "path": "${WAKELINE_SECRET_WHERE}", "headers": {"A": credential}}
+        write_items(server.folder, sources={"far": source})
+        refusal(api.put("/api/secrets/WHERE", json={"value": f"{site.url}/other"}), 409)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -104,6 +112,7 @@ sources: {{z: {{type: inline, rows: [{{a: *u}}]}}}}"""
         "type: [poll\nheaders:\n  X-Thing: canary\nurl: https://me:canary@host\n",
         "type: http\ntoken: canary\ntoken: canary\n",
         "- token: canary\n",
+        "type: http\ntoken: !canary\n",
     ],
 )
 def test_credentials_are_masked_in_invalid_files_too(api, server, text):

@@ -1,9 +1,15 @@
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
 from tests.server.api.support import DRIVE, VANS, ZONES, draft, ok, put, refusal, values
+from tests.serving import eventually
 
 VISITS = {"visits": {"tool": "geofence", "from": "vans", "with": "zones"}}
-CSV = "van;when;lon;lat;code\na;2026-01-15T12:00:00Z;9.5;50.5;12\na;2026-01-15T12:01:00Z;9.6;50.5;x7\n"
+CSV = """van;when;lon;lat;code
+a;2026-01-15T12:00:00Z;9.5;50.5;12
+a;2026-01-15T12:01:00Z;9.6;50.5;x7
+"""
 
 
 def names(shape):
@@ -69,6 +75,29 @@ def test_a_polled_address_is_asked_once_while_its_reading_changes(api, site):
     site.status = 401
     assert "401" in ok(draft(api, "connect", "feeds", feed))["problem"]["message"]
     assert "401" in refusal(draft(api, "sample", "feeds", feed, fresh=True), 424)["message"]
+
+
+def test_a_sample_of_a_topic_moves_no_offset(api, kafka):
+    topic = kafka.new_topic(1)
+    kafka.send(topic, [json.dumps(each).encode() for each in DRIVE], partition=0)
+    kafka.commit("fleet", topic, {0: 1})
+    feed = {"type": "kafka", "brokers": kafka.brokers, "topics": topic, "group": "fleet"}
+    assert values(ok(draft(api, "sample", "feeds", feed, wait_s=50))["rows"], "load") == [1, 2]
+    assert kafka.committed("fleet", topic) == {0: 1}
+
+
+def test_an_upload_that_is_too_large_or_cut_short_leaves_nothing(api, server):
+    def start(size):
+        link = HTTPConnection("127.0.0.1", server.port)
+        headers = {"Authorization": api.headers["Authorization"], "Content-Length": size}
+        link.request("PUT", "/api/data/cut/short.csv", b"a,b", headers)
+        return link
+
+    with closing(start(2**33)) as link:
+        assert link.getresponse().status == 413
+    with closing(start(100)):
+        eventually(lambda: list(server.folder.glob("data/cut/.*")))
+    eventually(lambda: not list((server.folder / "data/cut").iterdir()))
 
 
 def test_a_download_for_a_sample_is_bounded(api, site):

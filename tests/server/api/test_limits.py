@@ -108,7 +108,7 @@ def test_the_servers_own_credentials_are_not_lent(api, site, outside):
     bucket = {"type": "file", "path": "s3://bucket/a.csv"}
     for keys in ({}, {"access_key_id": " ", "secret_access_key": " "}):
         storage = {"endpoint": site.url, **keys}
-        assert refused_everywhere(api, "sources", {**bucket, "storage": storage}) == ["path"]
+        assert refused_everywhere(api, "sources", {**bucket, "storage": storage}) == ["storage"]
     host = site.url.removeprefix("http://")
     for url in (
         f"postgresql://user@{host}/db",

@@ -53,6 +53,14 @@ def test_a_live_analytic_is_watched_and_its_refused_rows_sent_again(api, site):
 
     eventually(lambda: steps_rows() == {"vans": 2, "heavy": 1})
 
+    api.post("/ingest/vans", json=[{"load": 9}])
+    eventually(lambda: set_aside(api, "analytics/watch", status="rejected")["rows"])
+    # It is rejected again, as a new record.
+    for count in (1, 0):
+        asked = {"status": "rejected", "ids": [set_aside(api, "analytics/watch")["rows"][-1]["id"]]}
+        assert ok(api.post("/api/analytics/watch/resend", json=asked)) == {"count": count}
+    assert set_aside(api, "feeds/vans")["counts"] == {"resent": 1, "rejected": 1}
+
     def tapped():
         ok(api.post("/ingest/vans", json=DRIVE))
         return values(ok(api.get("/api/analytics/watch/tap/heavy"))["rows"], "load")

@@ -4,7 +4,7 @@ import asyncio
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -53,8 +53,7 @@ class DataFile(Report):
 @router.get("")
 def list_data(workspace: CurrentWorkspace) -> list[DataFile]:
     """The first 10,000 files."""
-    found = islice(_files(workspace.root), _MOST_LISTED)
-    return [DataFile.of(file, workspace.root) for file in sorted(found)]
+    return sorted(islice(_files(workspace.root), _MOST_LISTED), key=lambda each: each.name)
 
 
 @router.put(
@@ -90,11 +89,12 @@ def delete_data(workspace: CurrentWorkspace, name: str) -> None:
     forget_samples()
 
 
-def _files(root: Path) -> Iterator[Path]:
+def _files(root: Path) -> Iterator[DataFile]:
     for file in (root / DATA).rglob("[!.]*"):
         is_hidden = any(part.startswith(".") for part in file.relative_to(root / DATA).parts)
         if not is_hidden and file.is_file() and lies_in_data(file, root):
-            yield file
+            with suppress(FileNotFoundError):
+                yield DataFile.of(file, root)
 
 
 @contextmanager

@@ -132,17 +132,18 @@ def sample(workspace: CurrentWorkspace, unsaved: Sampling) -> Sample:
     found = sampling.sample(
         workspace, proposal, unsaved.pasted, unsaved.wait_s, fresh=unsaved.fresh
     )
-    return Sample.of(found, unsaved.rows, is_feed=unsaved.kind == "feeds")
+    return Sample.of(found, unsaved.rows, proposal)
 
 
 @router.post("/drafts/preview")
 def preview(workspace: CurrentWorkspace, unsaved: Previewing) -> Preview:
     """Run an analytic on a few rows, with empty state. Nothing is sent or stored."""
-    found = previewing.preview(workspace, unsaved.proposed(workspace), unsaved.send, unsaved.rows)
+    proposal = unsaved.proposed(workspace)
+    found = previewing.preview(workspace, proposal, unsaved.send, unsaved.rows)
     return Preview(
         steps={name: Rows.holding(*each) for name, each in found.steps.items()},
         outputs=found.outputs,
-        rejects=Reject.among(found.rejects),
+        rejects=Reject.among(found.rejects, proposal),
         warnings=found.warnings,
     )
 

@@ -11,6 +11,7 @@ from wakeline.core.columns import is_hidden
 from wakeline.core.schema import type_name
 from wakeline.formats.rows.values import to_text
 from wakeline.server.api.models import Rows
+from wakeline.workspace.editing.proposal import Proposal
 from wakeline.workspace.editing.sampling import Origin, Sampled
 from wakeline.workspace.status import Problem, Report
 
@@ -28,9 +29,13 @@ class Reject(Report):
     """False where only a value was lost, and the row flowed on."""
 
     @classmethod
-    def among(cls, rejects: pl.DataFrame) -> list[Self]:
+    def among(cls, rejects: pl.DataFrame, proposal: Proposal) -> list[Self]:
         first = rejects.head(_MOST_REJECTS).rename({"from": "item"}, strict=False)
-        return [cls(**row) for row in first.iter_rows(named=True)]
+        found = [cls(**row) for row in first.iter_rows(named=True)]
+        for each in found:
+            # It names the file, which a secret may have chosen.
+            each.place = each.place and proposal.scrub(each.place)
+        return found
 
 
 class Column(Report):
@@ -63,14 +68,14 @@ class Sample(Report):
     """Why a key field was not derived. The data can be read without it."""
 
     @classmethod
-    def of(cls, sampled: Sampled, most_rows: int, *, is_feed: bool) -> Self:
+    def of(cls, sampled: Sampled, most_rows: int, proposal: Proposal) -> Self:
         table, found = sampled.table, sampled.inspection
         if table is None:
             return cls(origin=sampled.origin, rows=None)
         rows = Rows.holding(table.rows.head(most_rows), table.schema, table.rows.height)
         if found is None:
             return cls(origin=sampled.origin, rows=rows)
-        columns = _columns(found, most_rows, is_feed=is_feed)
+        columns = _columns(found, most_rows, is_feed=proposal.kind == "feeds")
         types = {each.renamed: each.type for each in columns if each.type != "drop"}
         for field in rows.fields:
             field.type = types.get(field.name, field.type)
@@ -82,9 +87,9 @@ class Sample(Report):
             rows=rows,
             columns=columns,
             derived={key: _short(value) for key, value in derived.items()},
-            rejects=Reject.among(table.rejects),
-            problems=[Problem.of(each) for each in found.errors.values()],
-            questions=[Problem.of(each) for each in found.questions.values()],
+            rejects=Reject.among(table.rejects, proposal),
+            problems=[Problem.of(proposal.explain(each)) for each in found.errors.values()],
+            questions=[Problem.of(proposal.explain(each)) for each in found.questions.values()],
         )
 
 

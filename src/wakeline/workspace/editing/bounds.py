@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from threading import BoundedSemaphore, Thread
 from typing import Generic, TypeVar
 
@@ -15,6 +16,9 @@ T = TypeVar("T")
 
 SAMPLE_BYTES = 32 * 2**20
 _WAIT_FOR_A_PLACE_S = 5
+
+# What an unsaved item logs is no news of the server, and its secrets are unknown to the log.
+IS_TRIAL = ContextVar("is_trial", default=False)
 
 _THREADS = BoundedSemaphore(8)
 
@@ -63,7 +67,7 @@ def in_background(work: Callable[[], T], seconds: float) -> Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    Thread(target=run, name="sample", daemon=True).start()
+    Thread(target=copy_context().run, args=[run], name="sample", daemon=True).start()
     return future
 
 

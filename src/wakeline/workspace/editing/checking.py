@@ -9,6 +9,7 @@ from wakeline.analytic.draft import read
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.scripts import scripts_of
 from wakeline.analytic.wiring import Wiring
+from wakeline.connectors.download import TooLargeError
 from wakeline.core.component import Component
 from wakeline.core.connector import Feed, Source, Table
 from wakeline.core.errors import RunError, WakelineError, under
@@ -35,11 +36,12 @@ class Findings:
 def check(workspace: Workspace, proposal: Proposal, *, may_reuse: bool = False) -> Findings:
     """With `may_reuse`, a source that was read a moment ago is not read again."""
     checker = _Checker(workspace, proposal, may_reuse)
-    checker.check_parts()
-    if proposal.kind == "analytics":
-        checker.check_analytic()
-    else:
-        checker.check_input()
+    with proposal.explaining():
+        checker.check_parts()
+        if proposal.kind == "analytics":
+            checker.check_analytic()
+        else:
+            checker.check_input()
     for error in (*checker.found.problems, *checker.found.warnings):
         proposal.explain(error)
     return checker.found
@@ -158,7 +160,7 @@ class _Checker:
             return self._workspace.layers.open(dict(source)["name"]) is None
         is_dated = PLACEHOLDER.search(str(self._proposal.parts.get(("sources", name))))
         is_local = (location := source.reads()) is not None and location.scheme is None
-        return bool(is_dated) or (isinstance(error, RunError) and not is_local)
+        return bool(is_dated) or isinstance(error, TooLargeError if is_local else RunError)
 
     def _remains(self) -> dict[str, Any] | None:
         """The parts that wait for nothing broken, each with an output so that it is built."""

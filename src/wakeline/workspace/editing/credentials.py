@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from wakeline.analytic.variables import names_in
 from wakeline.analytic.yaml_file import KeyPath, YamlFile
 from wakeline.core.folders import Kind
+from wakeline.core.occasion import PLACEHOLDER
 from wakeline.workspace.editing.yaml_tree import Node, tree_of
 
 MASK = "********"
@@ -25,7 +26,9 @@ _HARMLESS_HEADER = re.compile(r"accept(-\w+)?|content-type|user-agent|cache-cont
 _SECTIONS_OF_DATA = ("steps", "tests", "schedule", "summary")
 _SETTINGS_OF_DATA = ("fields", "rows", "sample", "rename", "summary", "query", "where", "paging")
 _MESSAGES = ("body", "send")
-_USER = re.compile(r"^\s*[\w+.-]+://(?:[^:/?#]*:(?!\d+(?:[/?#]|$))(?P<a>[^?]*)|(?P<b>[^:/?#]*))@")
+_USER = re.compile(
+    r"^\s*[\w+.-]+://(?:[^:/?#]*:(?!\d+(?:[/?#]|$))(?P<a>[^?]*|[^/]*)|(?P<b>[^:/?#]*))@"
+)
 _PARAMETER = re.compile(r"(?:^|[?&;\s])([\w.-]{1,100}) ?= ?('(?:[^'\\]|\\.)*'|[^&#\s]+)")
 _TELLING_LINE = re.compile(
     rf"(?:{_SECRET_WORD}|auth|headers|url|path|\bto\b|body|send)[\w\"' -]{{0,40}}[:=]|://",
@@ -125,7 +128,7 @@ def _spans(key: KeyPath, text: str, type_name: str | None) -> list[Span]:
         is_secret = "PRIVATE KEY" in text
     elif setting == "to" or (setting == "url" and type_name == "webhook"):
         # Any part of these addresses may be the secret.
-        is_secret = True
+        is_secret = not PLACEHOLDER.search(text)
     else:
         is_secret = bool(_SECRET_KEY.match(name))
     if is_secret and not names_in(text):

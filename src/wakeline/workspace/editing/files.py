@@ -38,8 +38,10 @@ def show(workspace: Workspace, kind: Kind, name: str) -> Shown:
     path = _existing(workspace, kind, name)
     content = _content(path)
     text, version = content.decode("utf-8-sig", "replace"), _version(path, content)
-    # A file that has just appeared may have no status yet.
-    if all((each.kind, each.name) != (kind, name) for each in workspace.statuses()):
+    try:
+        workspace.status(kind, name)
+    except NoSuchItemError:
+        # Its file has only just appeared.
         workspace.reload()
     try:
         file = masked(kind, _mapping(YamlFile(path, text)))
@@ -52,8 +54,6 @@ def written(
     workspace: Workspace, kind: Kind, name: str, text: str | None, settings: dict[str, Any] | None
 ) -> YamlFile:
     """The text, by default the saved one with its masks, with the settings written into it."""
-    if text is None and settings is None:
-        raise ConfigError("Send the item as `text` or as `settings`.", "settings")
     path = _path(workspace, kind, name)
     if text is None:
         saved = _saved(path)

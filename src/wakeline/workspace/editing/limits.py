@@ -78,10 +78,11 @@ def check_written(section: object, settings: Any) -> None:
 def check_built(component: Component, root: Path) -> None:
     """Of a component as it would run, with its variables and its run's time filled in."""
     for key, location in _locations(component, ()):
-        with under(*key):
-            if key not in _MAY_BE_REMOTE or location.scheme not in _REMOTE:
+        if key not in _MAY_BE_REMOTE or location.scheme not in _REMOTE:
+            with under(*key):
                 check_local(location, root)
-            elif location.scheme in ("s3", "az"):
+        elif location.scheme in ("s3", "az"):
+            with under("storage"):
                 _check_storage(getattr(component, "storage", None) or StorageOptions(), location)
     check_crs(component)
     settings = dict(component)

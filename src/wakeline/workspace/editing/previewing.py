@@ -131,7 +131,9 @@ def _elsewhere(draft: Draft, tables: dict[str, Table], most_rows: int) -> Previe
 
 def _serve(pipe: Connection) -> None:
     # Should the server be killed meanwhile, nothing else would end it.
-    Timer(LONGEST_S + 5, os._exit, [1]).start()
+    last_resort = Timer(LONGEST_S + 5, os._exit, [1])
+    last_resort.daemon = True
+    last_resort.start()
     draft, tables, most_rows = pipe.recv()
     definition, warnings = Definition(draft), _Warnings()
     logging.getLogger("wakeline").addHandler(warnings)

@@ -17,6 +17,7 @@ from wakeline.core.component import Component
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind
 from wakeline.workspace.editing import limits
+from wakeline.workspace.editing.bounds import IS_TRIAL
 from wakeline.workspace.editing.scrubbing import literals_in, scrubbing
 from wakeline.workspace.secrets import PREFIX
 
@@ -84,11 +85,14 @@ class Proposal:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
+        token = IS_TRIAL.set(True)
         try:
             yield
         except WakelineError as error:
             self.explain(error)
             raise
+        finally:
+            IS_TRIAL.reset(token)
 
     def explain(self, error: WakelineError) -> WakelineError:
         """Give an error its key and line in the item's own file, and take secrets out of it."""

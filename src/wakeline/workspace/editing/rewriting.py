@@ -15,9 +15,9 @@ _PASSES = 3
 
 def rewritten(file: YamlFile, settings: dict[str, Any]) -> YamlFile:
     # An edit that removes an anchor works once its aliases are written out.
-    for start in (lambda: file, lambda: _without_aliases(file)):
+    for has_aliases in (True, False):
         with suppress(ConfigError):
-            current = start()
+            current = file if has_aliases else _without_aliases(file)
             for _ in range(_PASSES):
                 if is_same(current.data, settings):
                     return current

@@ -109,7 +109,7 @@ def _is_served(feed: ReceivingFeed, running: HostedFeed | None) -> bool:
     """Whether senders come to it, at a door that the server already holds open."""
     if not dict(feed).get("listen") or not (running and running.is_on and running.feed):
         return isinstance(feed, HttpFeed)
-    return dict(running.feed).get("port") == dict(feed)["port"]
+    return bool(dict(running.feed).get("port") == dict(feed)["port"])
 
 
 def _of_feed(feed: Feed, running: HostedFeed | None, seconds: float, fresh: bool) -> Sampled:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import Kind, item_files
-from wakeline.workspace.editing.credentials import MASK, credentials_in
+from wakeline.workspace.editing.credentials import MASK, credentials_in, masked_lines
 from wakeline.workspace.runs import Run
 from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.workspace import Workspace
@@ -21,6 +21,7 @@ Scrub = Callable[[str], str]
 _MESSAGES = ("message", "hint", "cause", "warnings")
 # Masking a shorter one would garble messages, and so give it away.
 _SHORTEST = 4
+_WORD = re.compile(r"\w+")
 
 
 def scrubbing(secrets: Iterable[str]) -> Scrub:
@@ -70,4 +71,7 @@ def _saved_literals(kind: Kind, path: Path, changed: int) -> list[str]:
     try:
         return literals_in(kind, YamlFile(path))
     except ConfigError:
-        return []
+        # The parser's complaint may quote a password that it took for a tag or an alias.
+        with path.open(errors="replace") as file:
+            text = file.read(MOST_BYTES)
+        return list({*_WORD.findall(text)} - {*_WORD.findall(masked_lines(text))})

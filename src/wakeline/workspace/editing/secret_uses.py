@@ -9,10 +9,14 @@ from wakeline.analytic.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import KINDS, Kind, item_files
 from wakeline.workspace.editing import limits
+from wakeline.workspace.editing.credentials import credentials_in
 from wakeline.workspace.editing.files import CHANGING
-from wakeline.workspace.editing.proposal import Proposal
+from wakeline.workspace.editing.proposal import Part, Proposal
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
+from wakeline.workspace.secrets import PREFIX
 from wakeline.workspace.workspace import Workspace
+
+_ADDRESSES = {"url", "path", "host", "port", "brokers", "to", "token_url", "endpoint", "account"}
 
 
 def users(workspace: Workspace) -> dict[str, list[str]]:
@@ -48,10 +52,32 @@ def delete_secret(workspace: Workspace, name: str) -> None:
 def _check(item: Proposal, variable: str) -> None:
     for part, settings in item.parts.items():
         used = _names_in(settings)
+        if variable in used:
+            _check_no_redirection(item, part, variable)
         # One that still lacks another variable is checked when that is set.
-        if variable in used and used <= item.surroundings.environment.keys():
-            with item.explaining():
-                item.built(part, settings)
+        if variable not in used or not used <= item.surroundings.environment.keys():
+            continue
+        try:
+            item.built(part, settings)
+        except ConfigError as error:
+            # A setting with no secret in it was written on disk, and is no fault of this one.
+            blamed = settings.get(error.key[2], settings) if error.key[2:] else settings
+            if any(name.startswith(PREFIX) for name in _names_in(blamed)):
+                raise item.explain(error) from None
+
+
+def _check_no_redirection(item: Proposal, part: Part, variable: str) -> None:
+    """A secret must not choose where a credential goes that the API cannot otherwise send."""
+    settings, place = item.parts[part], part if item.kind == "analytics" else ()
+    in_address = any(
+        variable in names_in(text) and not _ADDRESSES.isdisjoint(key)
+        for key, text in limits.texts_in(settings)
+    )
+    is_written = any(c.key[: len(place)] == place for c in credentials_in(item.kind, item.file))
+    is_ambient = not all(name.startswith(PREFIX) for name in _names_in(settings))
+    if in_address and (is_written or is_ambient):
+        message = f"{variable} says where '{item.name}' sends a credential that is on the server."
+        raise ConflictError(message, hint="Move that credential into a secret too.")
 
 
 def _files(workspace: Workspace) -> Iterator[tuple[Kind, YamlFile]]:

@@ -1,15 +1,19 @@
 """The first rows of a source, however large it is."""
 
+import re
 import time
 from collections.abc import Set
 from dataclasses import replace
 
 from wakeline.analytic.inspection import first_records
+from wakeline.connectors.download import TooLargeError
 from wakeline.connectors.feature_layer import FeatureLayerSource
 from wakeline.connectors.file import FileSource
+from wakeline.connectors.file.local import local_files
 from wakeline.connectors.inline import InlineSource
 from wakeline.connectors.postgres import PostgresSource
 from wakeline.core.connector import Pieces, Recording, Source, Table, Wanted
+from wakeline.core.errors import under
 from wakeline.core.reading import InputOptions
 from wakeline.core.schema import Key
 from wakeline.formats.decoders import from_rows
@@ -20,6 +24,9 @@ from wakeline.workspace.editing.bounds import Recent, within
 MOST_ROWS = 100_000
 _WAIT_S = 20
 _QUICK_S = 0.1
+_LARGEST_READ_WHOLE = 128 * 2**20
+# Of these only the start is read.
+_LINES = re.compile(r"\.(csv|tsv|txt|jsonl|ndjson|nmea)(\.gz)?$", re.IGNORECASE)
 # These say what records mean, and not how to get them.
 _MEANINGS = (
     *("summary", "fields", "x", "y", "z", "radius", "crs", "sample"),
@@ -54,7 +61,7 @@ def records_of(source: Source, *, may_reuse: bool) -> tuple[list[Records], Input
     if isinstance(source, InlineSource):
         return [from_rows(source.rows, source)], source
     if isinstance(source, FileSource) and not source.path.scheme:
-        return first_records(source)[0], source
+        return None if _is_read_by_ranges(source) else (first_records(source)[0], source)
     if not isinstance(source, FileSource | FeatureLayerSource | PostgresSource):
         return None
     key = {name: value for name, value in source if name not in _MEANINGS}
@@ -66,6 +73,17 @@ def records_of(source: Source, *, may_reuse: bool) -> tuple[list[Records], Input
     return parts, source.reading(parts[0]) if isinstance(source, PostgresSource) else source
 
 
+def _is_read_by_ranges(source: FileSource) -> bool:
+    """Of local files. Raises for a large one that could only be read whole."""
+    with under("path"):
+        first = local_files(source.path)[0]
+    if first.stat().st_size <= _LARGEST_READ_WHOLE or _LINES.search(first.name):
+        return False
+    if first.suffix.lower().endswith("parquet"):
+        return True
+    raise TooLargeError(f"'{first.name}' is too large to sample.", "path", hint="Paste some of it.")
+
+
 def _load(source: Source, needs: Set[Key], may_reuse: bool) -> Table:
     needs = {*needs, "time"} if isinstance(source, Recording) else needs
     if found := records_of(source, may_reuse=may_reuse):
@@ -73,5 +91,5 @@ def _load(source: Source, needs: Set[Key], may_reuse: bool) -> Table:
     pieces = source.pieces(Wanted(needs, is_glance=True))
     if pieces is None:
         return source.load(needs)
-    table = pieces.loaders[-1]() if pieces.loaders else Table(pieces.schema.empty(), pieces.schema)
-    return replace(table, rows=table.rows.tail(MOST_ROWS))
+    table = pieces.loaders[0]() if pieces.loaders else Table(pieces.schema.empty(), pieces.schema)
+    return replace(table, rows=table.rows.head(MOST_ROWS))

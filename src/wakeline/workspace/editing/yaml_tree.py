@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from ruamel.yaml import YAML, events
 
@@ -40,6 +41,7 @@ class Node:
         return {name: each.target or each for name, each in own.items()}
 
 
+@lru_cache(maxsize=4)
 def tree_of(text: str) -> Node | None:
     """Of a text that `YamlFile` has read, and so held to its limits."""
     stream = iter(YAML(typ="safe", pure=True).parse(text))
