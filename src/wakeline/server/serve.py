@@ -12,6 +12,7 @@ from wakeline.connectors.http.server import serving
 from wakeline.core.errors import CURRENT_KEY
 from wakeline.core.text import printable
 from wakeline.server.app import application
+from wakeline.workspace.editing.bounds import IS_TRIAL
 from wakeline.workspace.workspace import Workspace
 
 
@@ -40,6 +41,9 @@ class _Log(logging.Handler):
         self._mask = mask
 
     def emit(self, record: logging.LogRecord) -> None:
+        # What an unsaved item has to say goes to its sender, and `mask` does not know its secrets.
+        if IS_TRIAL.get():
+            return
         item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         print(printable(f"{level}{item}{self._mask(record.getMessage())}"), file=sys.stderr)
