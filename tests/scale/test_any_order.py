@@ -1,16 +1,21 @@
 """With a tiny buffer, and rows in any order, every tool gives what it gives in memory."""
 
+import itertools
+import threading
+
 import pytest
 
 from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, TINY, fleet, run
 from wakeline.analytic.catalog import CATALOG
 from wakeline.core.errors import RunError
+from wakeline.engine.ahead import ahead
+from wakeline.formats.rows import pieces
 
 FLEETS = {
-    "shuffled": lambda: fleet(1).sample(fraction=1, shuffle=True, seed=1),
-    "by track": lambda: fleet(2).sort("id", maintain_order=True),
-    "one track, backwards": lambda: fleet(3, 400, tracks=[1]).reverse(),
-    "all at one time": lambda: fleet(4, 400, seconds=0),
+    "shuffled": lambda: fleet(1, 400).sample(fraction=1, shuffle=True, seed=1),
+    "by track": lambda: fleet(2, 250).sort("id", maintain_order=True),
+    "one track, backwards": lambda: fleet(3, 250, tracks=[1]).reverse(),
+    "all at one time": lambda: fleet(4, 250, seconds=0),
 }
 SOURCE = {"path": "vans.parquet", **KEYS}
 
@@ -28,11 +33,24 @@ def test_every_tool(name, tmp_path, both_ways, spills):
 
 
 @pytest.mark.parametrize("ending", ["parquet", "csv"])
-def test_rows_in_time_order_never_touch_the_disk(ending, tmp_path, both_ways, spills):
-    rows, path = fleet(5, 1_200), tmp_path / f"vans.{ending}"
+def test_rows_in_time_order_never_touch_the_disk(ending, tmp_path, both_ways, spills, monkeypatch):
+    monkeypatch.setattr(pieces, "_BUFFERS_SPILLED_UNSEEN", 1)
+    rows, path = fleet(5, 300), tmp_path / f"vans.{ending}"
     rows.write_csv(path) if ending == "csv" else rows.write_parquet(path, row_group_size=50)
     both_ways({**SOURCE, "path": path.name}, {"gaps": BY_TRACK["gaps"]})
     assert not spills
+
+
+def test_a_sort_stops_reading_once_its_rows_are_not_wanted():
+    def sort():
+        yield "an early row"
+        for _ in ahead(itertools.count()):
+            is_reading.set()
+
+    is_reading, rows = threading.Event(), ahead(sort())
+    assert next(rows) == "an early row"
+    assert is_reading.wait(60)
+    rows.close()
 
 
 def test_a_failed_run_leaves_nothing_on_disk(tmp_path, monkeypatch, spills):

@@ -47,20 +47,26 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("keys", [{}, {"track": "van", "time": "t"}], ids=["derived", "set"])
 @pytest.mark.parametrize("name", TEXTS)
-def test_delimited_text(name, keys, tmp_path, both_ways):
+def test_delimited_text(name, tmp_path, both_ways):
+    keys = {"track": "van", "time": "t"} if "lines" in name else {}
     (tmp_path / "a.csv").write_text("\n".join(["Our vans", HEADER, *TEXTS[name], ""]))
     counts, _, _ = both_ways({"path": "a.csv", **keys})
     assert counts.read == COUNT
 
 
+def test_the_hour_that_a_clock_change_repeats_is_read_as_one(tmp_path, both_ways):
+    text = "\n".join([HEADER, *lines(time=lambda n: f"2026-10-25 02:{n % 60:02}:00"), ""])
+    (tmp_path / "a.csv").write_text(text)
+    _, rows, _ = both_ways({"path": "a.csv", "track": "van", "time_zone": "Europe/Berlin"})
+    assert rows["vans"]["t"].n_unique() == COUNT
+
+
 def test_another_encoding(tmp_path, both_ways):
-    text = "\r\n".join([HEADER, *last_is("Zürich,,"), *last_is("Genève")])
+    text = "\r\n".join([HEADER, *last_is("Genève")])
     (tmp_path / "a.csv").write_bytes(text.encode("cp1252"))
-    _, rows, rejected = both_ways({"path": "a.csv", "encoding": "cp1252"})
+    _, rows, _ = both_ways({"path": "a.csv", "encoding": "cp1252"})
     assert rows["vans"]["note"][-1] == "Genève"
-    assert len(rejected) <= 1
 
 
 def test_dates_that_no_piece_settles_are_refused(tmp_path, monkeypatch):

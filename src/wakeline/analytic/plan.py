@@ -48,7 +48,7 @@ class Plan:
         # By step, all that its tool was last built from.
         self.contexts: dict[str, Context] = {}
         self._looked_up: dict[str, Table] = {}
-        self._set_aside = Outcome()
+        self._set_aside: dict[str, pl.DataFrame] = {}
         self._references = References(definition, self.wiring, self.sources)
         # What only serves a `with`, all at once, is loaded but does not flow.
         self.flowing = self._references.needed_for(self.wiring.ends)
@@ -65,7 +65,7 @@ class Plan:
 
     def set_aside(self) -> Outcome:
         """What was rejected while loading whole sources and the rows that steps look up."""
-        outcome = Outcome(rejects=list(self._set_aside.rejects))
+        outcome = Outcome(rejects=[r for n, r in self._set_aside.items() if n not in self.tables])
         for name in self.definition.sources:
             if name in self.tables:
                 outcome.set_aside(name, self.tables[name].rejects)
@@ -110,7 +110,7 @@ class Plan:
         """Have later graphs use other rows for a source."""
         self.tables[name] = table
         self._looked_up.clear()
-        self._set_aside = Outcome()
+        self._set_aside.clear()
 
     def load(self, name: str) -> Table:
         return self.sources.load(name)
@@ -172,11 +172,10 @@ class Plan:
             rows, rejects = Collector(schemas[name].empty()), Collector(REJECTED_SCHEMA.empty())
             graph = Graph(schemas, steps, {name: name})
             run_batch(graph, inputs, {name: rows, REJECTED: rejects}, Counts(), self.run_time)
-            if name not in self.flowing:
-                # A source that also flows has its rejects set aside then.
-                flowing = self.flowing & inputs.keys()
-                if (rejected := rejects.take().filter(~pl.col("from").is_in(flowing))).height:
-                    self._set_aside.rejects.append(rejected)
+            # Each is set aside once, however many look-ups and flows its rows are part of.
+            for (origin,), rejected in rejects.take().group_by("from", maintain_order=True):
+                if origin not in self.flowing:
+                    self._set_aside[str(origin)] = rejected
             self._looked_up[name] = Table(rows.take(), schemas[name])
         return self._looked_up[name]
 

@@ -1,6 +1,6 @@
 """A batch run: the live loop over time-ordered input, with an end and with no checkpoints."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from contextvars import copy_context
@@ -16,7 +16,7 @@ from wakeline.engine.flow import Arrivals, Flow
 from wakeline.engine.gathering import Gatherer, finished, result_order
 from wakeline.engine.graph import Graph
 from wakeline.engine.outcome import REJECTED, Counts, Outcome
-from wakeline.engine.sorting import Sorter
+from wakeline.engine.sorting import Frames, Sorter
 from wakeline.engine.stages import Stage, stages_of, step_of
 from wakeline.engine.streams import clocked, in_batches, rows_of
 from wakeline.engine.timeline import in_time_order, runs_by_time, with_clock
@@ -25,7 +25,6 @@ BATCH_ROWS = 500_000
 
 # Is told how many rows are done, and of how many where that is known.
 Progress = Callable[[int, int | None], None]
-Frames = Generator[pl.DataFrame, None, None]
 
 
 def run_batch(
@@ -78,18 +77,7 @@ class BatchRun:
         self.waiting: dict[str, Gatherer | Sorter] = {}
 
     def read(self, name: str, source: Table | Pieces, *, by_time: bool) -> Frames:
-        def on_read(table: Table) -> None:
-            self._in_background(partial(self._note_read, name, table)).result()
-
-        if isinstance(source, Table):
-            self._in_background(partial(self._counts.add_read, source)).result()
-            frames: Iterable[pl.DataFrame] = [
-                in_time_order(source.rows) if by_time else source.rows
-            ]
-        else:
-            frames = rows_of(source, on_read, by_time=by_time)
-        with under("sources", name):
-            yield from (with_clock(rows, self._run_time, by_time=by_time) for rows in frames)
+        return _blamed(self._read(name, source, by_time), "sources", name)
 
     def flow(
         self,
@@ -110,12 +98,13 @@ class BatchRun:
                     progress(flow.rows_taken - taken)
         writing.result()
 
-    def follow(
-        self, stages: Sequence[Stage], given: Mapping[str, Iterable[pl.DataFrame]] | None = None
-    ) -> None:
+    def follow(self, stages: Sequence[Stage], given: Mapping[str, Frames] | None = None) -> None:
         """Run the stages after the first. `given` has what was gathered and finished elsewhere."""
         for stage in stages:
-            streams = {name: self._results(stage, name, given or {}) for name in stage.inputs}
+            streams = {
+                name: _blamed(self._results(stage, name, given or {}), "steps", step_of(name))
+                for name in stage.inputs
+            }
             self.flow(stage, in_turn(stage.graph, streams))
 
     def close(self) -> None:
@@ -123,16 +112,26 @@ class BatchRun:
         for each in self.waiting.values():
             each.close()
 
-    def _results(
-        self, stage: Stage, name: str, given: Mapping[str, Iterable[pl.DataFrame]]
-    ) -> Frames:
+    def _read(self, name: str, source: Table | Pieces, by_time: bool) -> Frames:
+        def on_read(table: Table) -> None:
+            self._in_background(partial(self._note_read, name, table)).result()
+
+        if isinstance(source, Table):
+            self._in_background(partial(self._counts.add_read, source)).result()
+            rows = in_time_order(source.rows) if by_time else source.rows
+            yield with_clock(rows, self._run_time, by_time=by_time)
+            return
+        with closing(rows_of(source, on_read, by_time=by_time)) as frames:
+            yield from (with_clock(rows, self._run_time, by_time=by_time) for rows in frames)
+
+    def _results(self, stage: Stage, name: str, given: Mapping[str, Frames]) -> Frames:
         waiting, by_time = self.waiting.get(name), stage.is_by_time
-        with under("steps", step_of(name)):
-            if isinstance(waiting, Gatherer):
-                order = result_order(waiting.operator, by_time=by_time)
-                frames: Iterable[pl.DataFrame] = finished(waiting.operator, waiting.kept(), order)
-            else:
-                frames = waiting.drain() if waiting else given[name]
+        if isinstance(waiting, Gatherer):
+            order = result_order(waiting.operator, by_time=by_time)
+            frames = finished(waiting.operator, waiting.kept(), order)
+        else:
+            frames = waiting.drain() if waiting else given[name]
+        with closing(frames):
             yield from clocked(frames, self._run_time, by_time=by_time)
 
     def _in_background(self, work: Callable[[], None]) -> Future[None]:
@@ -152,6 +151,17 @@ class BatchRun:
                 self.waiting[name].add(outcome.rows.pop(name))
         self._counts.add_outcome(outcome)
         write(self._writers, outcome.by_output())
+
+
+def _blamed(frames: Frames, *key: str) -> Frames:
+    """Other streams take turns with this one, so the blame ends with each frame."""
+    with closing(frames):
+        while True:
+            with under(*key):
+                rows = next(frames, None)
+            if rows is None:
+                return
+            yield rows
 
 
 def write(writers: Mapping[str, Writer], rows: Mapping[str, pl.DataFrame]) -> None:

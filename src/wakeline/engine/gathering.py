@@ -1,6 +1,7 @@
 """Runs a gather operator: keeps rows until the input ends, then finishes them group by group."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 
 import polars as pl
 
@@ -9,8 +10,7 @@ from wakeline.core.operators import GatherOperator
 from wakeline.core.room import buffer_bytes, rows_within, size_of
 from wakeline.core.schema import conform
 from wakeline.engine.ahead import ahead
-from wakeline.engine.sorting import Sorter
-from wakeline.engine.sorting.sorter import joined
+from wakeline.engine.sorting import Frames, Sorter, joined
 
 # Rows of one group share a bucket, and few groups do.
 BUCKET = f"{HIDDEN}bucket"
@@ -57,15 +57,15 @@ def result_order(operator: GatherOperator, *, by_time: bool) -> Sequence[str]:
 
 def finished(
     operator: GatherOperator, kept: Iterable[pl.DataFrame], order: Sequence[str]
-) -> Iterator[pl.DataFrame]:
+) -> Frames:
     """The results in order, of kept rows that come in the order of their buckets."""
-    results = Sorter(order)
-    for rows in ahead(_whole_buckets(kept)):
-        done = operator.finish(rows.drop(BUCKET))
-        if done.height:
-            # A tool may order its results by columns that it does not pass on.
-            results.add(conform(done, operator.schema.columns).with_columns(done.select(order)))
-    return results.drain()
+    with closing(Sorter(order)) as results, closing(ahead(_whole_buckets(kept))) as groups:
+        for rows in groups:
+            done = operator.finish(rows.drop(BUCKET))
+            if done.height:
+                # A tool may order its results by columns that it does not pass on.
+                results.add(conform(done, operator.schema.columns).with_columns(done.select(order)))
+        yield from results.drain()
 
 
 def _whole_buckets(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:

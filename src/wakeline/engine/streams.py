@@ -13,7 +13,7 @@ from wakeline.core.room import buffer_bytes, rows_within
 from wakeline.core.units import NEVER
 from wakeline.engine.ahead import ahead
 from wakeline.engine.flow import Arrivals
-from wakeline.engine.sorting import Sorter
+from wakeline.engine.sorting import Frames, Sorter
 from wakeline.engine.timeline import BEGINNING, with_clock
 
 # Rows of one instant are kept in one batch, unless they would fill this many.
@@ -21,9 +21,7 @@ _MOST_BATCHES_TIED = 4
 _BATCHES_A_BUFFER = 4
 
 
-def rows_of(
-    pieces: Pieces, on_read: Callable[[Table], None], *, by_time: bool
-) -> Iterator[pl.DataFrame]:
+def rows_of(pieces: Pieces, on_read: Callable[[Table], None], *, by_time: bool) -> Frames:
     """A source's rows. They go to disk only if much of a later piece may be earlier."""
 
     def read() -> Iterator[pl.DataFrame]:

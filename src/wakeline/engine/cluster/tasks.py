@@ -16,14 +16,13 @@ from wakeline.core.digest import digest_texts
 from wakeline.core.errors import under
 from wakeline.core.output import Output, Writer
 from wakeline.core.schema import Schema
-from wakeline.engine.batch import BatchRun, Frames, blaming, in_turn, publish, write
+from wakeline.engine.batch import BatchRun, blaming, in_turn, publish, write
 from wakeline.engine.cluster.recipe import Recipe, new_file, shared
 from wakeline.engine.flow import Arrivals
 from wakeline.engine.gathering import BUCKET, BUCKETS, finished
 from wakeline.engine.outcome import REJECTED, Counts, Outcome
-from wakeline.engine.sorting import Run, Sorter, merged
+from wakeline.engine.sorting import Run, Sorter, joined, merged
 from wakeline.engine.sorting.frames import in_order
-from wakeline.engine.sorting.sorter import joined
 from wakeline.engine.stages import stages_of, step_of
 from wakeline.engine.timeline import BEGINNING, with_clock
 
@@ -85,7 +84,7 @@ def run_part(recipe: Recipe, inputs: Runs, latest: int, parts: int) -> Done:
             if not stage.handed_on.get(name)
         } | {REJECTED: stack.enter_context(closing(_Sink([])))}
         run = stack.enter_context(closing(BatchRun(sinks, done.counts, recipe.run_time)))
-        batches = in_turn(graph, {name: _frames(runs) for name, runs in inputs.items()})
+        batches = in_turn(graph, {name: merged(runs) for name, runs in inputs.items()})
         numbered = (replace(arrivals, is_numbered=True) for arrivals in batches)
         run.flow(stage, chain(numbered, [Arrivals(latest, {})]))
 
@@ -120,7 +119,7 @@ def run_later_stages(recipe: Recipe, given: Runs) -> Done:
         names = [*(graph.outputs.keys() - first.graph.outputs.keys()), REJECTED]
         sinks = {name: stack.enter_context(closing(_Sink([]))) for name in names}
         run = stack.enter_context(closing(BatchRun(sinks, done.counts, recipe.run_time)))
-        run.follow(later, {name: _frames(runs) for name, runs in given.items()})
+        run.follow(later, {name: merged(runs) for name, runs in given.items()})
         done.runs = {name: shared(sinks[name].rows.drain(), [], recipe.folder) for name in names}
     return done
 
@@ -143,10 +142,6 @@ def write_outputs(outputs: Mapping[str, tuple[Output, Schema]], runs: Runs) -> N
 def _clock_order(schema: Schema, parts: int) -> list[str]:
     """What puts the rows of all parts in the order that one engine would give them."""
     return [name for name in (NOW, ORDER, TRACK) if name in schema.columns and parts > 1]
-
-
-def _frames(runs: Sequence[Run]) -> Frames:
-    yield from merged(runs)
 
 
 class _Sink(Writer):

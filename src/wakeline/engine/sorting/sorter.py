@@ -1,6 +1,6 @@
 """Sorts in memory while the rows fit, and else by way of runs on disk."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 
 import polars as pl
@@ -8,6 +8,8 @@ import polars as pl
 from wakeline.core.room import buffer_bytes, size_of
 from wakeline.engine.sorting.frames import count_before, in_order
 from wakeline.engine.sorting.runs import MOST_RUNS_MERGED, Run, SpillFile
+
+Frames = Generator[pl.DataFrame, None, None]
 
 # A round of a merge reads this share of the buffer.
 _ROUNDS_A_BUFFER = 4
@@ -30,7 +32,7 @@ class Sorter:
             self._held.append(rows)
             self._size += size_of(rows)
 
-    def release(self, until: int) -> Iterator[pl.DataFrame]:
+    def release(self, until: int) -> Frames:
         """The rows up to a value of the one key, unless they are too few to be worth a sort."""
         if self._runs or not self._held:
             return
@@ -40,7 +42,7 @@ class Sorter:
             self.add(rows.slice(due))
             yield rows.head(due)
 
-    def drain(self) -> Iterator[pl.DataFrame]:
+    def drain(self) -> Frames:
         """All rows that are left, in frames that each fit in memory."""
         with closing(self):
             if self._runs:
@@ -68,7 +70,7 @@ def joined(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(frames, how="vertical_relaxed") if frames else pl.DataFrame()
 
 
-def merged(runs: Sequence[Run]) -> Iterator[pl.DataFrame]:
+def merged(runs: Sequence[Run]) -> Frames:
     """The rows of runs that have the same keys, in order. Of ties, an earlier run's come first."""
     runs = [run for run in runs if run.blocks]
     with ExitStack() as stack:
@@ -79,7 +81,7 @@ def merged(runs: Sequence[Run]) -> Iterator[pl.DataFrame]:
         yield from _merged(runs)
 
 
-def _merged(runs: Sequence[Run]) -> Iterator[pl.DataFrame]:
+def _merged(runs: Sequence[Run]) -> Frames:
     """Blocks are read in the order of their first rows. What comes before the next may leave."""
     blocks = [(run, block) for run in runs for block in run.blocks]
     firsts = joined(run.firsts for run in runs)

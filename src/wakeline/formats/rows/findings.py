@@ -66,6 +66,8 @@ class Findings(NamedTuple):
     is_in_order: bool = False
     # The least and the greatest default id.
     ids: tuple[Any, Any] | None = None
+    # Each track and night that has times in the hour that a clock change repeats.
+    nights: Set[tuple[Any, ...]] = frozenset()
 
 
 def common_schema(findings: Sequence[Findings], first: Findings) -> Schema:

@@ -40,7 +40,9 @@ def to_pieces(files: Sequence[File], options: InputOptions, wanted: Wanted) -> P
         return None
     parts = [p for each in spread([partial(split, f, options, most) for f in files]) for p in each]
     pieces = _grouped(parts, most)
-    if not wanted.elsewhere and len(pieces) < 2:
+    weight = sum(part.weight for part in parts)
+    fits = weight * 2 < buffer_bytes() and not wanted.span
+    if not wanted.elsewhere and (fits or len(pieces) < 2):
         return None
 
     reader = Reader(options, wanted.needs, wanted.fields, _telling_names(files))
@@ -48,7 +50,6 @@ def to_pieces(files: Sequence[File], options: InputOptions, wanted: Wanted) -> P
     are_alike = parts[0].form is not None and len({part.form for part in parts}) == 1
     if first.error and are_alike and not isinstance(first.error, AmbiguousDateError):
         raise first.error
-    weight = sum(part.weight for part in parts)
     rows_a_byte = first.rows / max(sum(part.weight for part in pieces[0]), 1)
     reader = replace(reader, rules=first.rules)
     if span := wanted.span:
@@ -70,8 +71,10 @@ def to_pieces(files: Sequence[File], options: InputOptions, wanted: Wanted) -> P
 
 
 def _is_settled(first: Findings, reader: Reader) -> bool:
-    """Whether no later row can change a type or a key."""
+    """Whether no later row can change a type or a key, or meet a clock change."""
     if first.error or first.ids or first.schema.keys.geometry or GEOMETRY in first.rules.stored:
+        return False
+    if reader.options.time_zone != "UTC":
         return False
     return not (reader.doubtful_keys() or any(map(reader.keeps, first.undecided)))
 
@@ -82,7 +85,8 @@ def _surveyed(reader: Reader, first: Findings, pieces: Sequence[Piece], spread: 
         found: list[Findings] = list(spread([partial(reader.survey, piece) for piece in pieces]))
         rules = reduce(Rules.joined, (each.rules for each in found), reader.rules)
         before, reader = reader.rules, replace(reader, rules=rules)
-        if rules.reads_like(before):
+        surveyed, pieces = len(pieces), _with_whole_nights(pieces, found)
+        if rules.reads_like(before) and len(pieces) == surveyed:
             break
     if error := next((each.error for each in found if each.error), None):
         raise error
@@ -95,6 +99,18 @@ def _surveyed(reader: Reader, first: Findings, pieces: Sequence[Piece], spread: 
         loaders = [partial(reader.load, piece, schema) for piece in pieces]
     reader.layout().announce()
     return Pieces(schema, loaders, rows, [each.start for each in found])
+
+
+def _with_whole_nights(pieces: Sequence[Piece], found: Sequence[Findings]) -> list[Piece]:
+    """Times in a repeated hour are placed by a track's rows around them, so those stay together."""
+    joined = [pieces[0]]
+    for piece, (before, own) in zip(pieces[1:], pairwise(found), strict=True):
+        both = [*joined[-1], *piece]
+        if before.nights & own.nights and sum(part.weight for part in both) <= buffer_bytes():
+            joined[-1] = both
+        else:
+            joined.append(piece)
+    return joined
 
 
 def _have_repeated_ids(

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import polars as pl
 
-from wakeline.core.columns import INSTANT, TIME, is_hidden
+from wakeline.core.columns import INSTANT, TIME, TRACK, is_hidden
 from wakeline.core.connector import Table
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
@@ -168,9 +169,19 @@ def _findings(fields: Fields, table: Table, rules: Rules) -> Findings:
     if rows.height and TIME in rows:
         start = int(rows[TIME].to_numpy().min())
         found = found._replace(start=start, is_in_order=rows[TIME].is_sorted())
+        found = found._replace(nights=_repeated_nights(rows, layout.options.time_zone))
     if rows.height and layout.keys.id and not layout.options.id:
         found = found._replace(ids=(rows["id"].min(), rows["id"].max()))
     return found
+
+
+def _repeated_nights(rows: pl.DataFrame, zone: str) -> set[tuple[Any, ...]]:
+    if zone == "UTC":
+        return set()
+    wall = pl.col(TIME).cast(INSTANT).dt.convert_time_zone(zone).dt.replace_time_zone(None)
+    twice = rows.filter(wall.dt.replace_time_zone(zone, ambiguous="null").is_null())
+    track = pl.selectors.by_name(TRACK, require_all=False)
+    return set(twice.select(wall.dt.date(), track).unique().rows())
 
 
 def _says_nothing(raw: pl.Series) -> bool:
