@@ -16,7 +16,7 @@ def look_at(page, lon, lat, zoom=13):
     else:
         page.evaluate(f"{_CAMERA} = {camera}")
     page.goto("/")
-    expect(page.get_by_role("button", name="Draw a fence")).to_be_visible()
+    expect(page.get_by_role("button", name="Show everything")).to_be_visible()
 
 
 def pixel_of(page, lon, lat):

@@ -9,7 +9,7 @@ import { collection, type Paint, shapePaint, showAll, useFeatures } from "./laye
 import { MapView } from "./MapView";
 
 const REACH_PX = 4;
-const paint: Paint = ({ accent, surface }) => shapePaint(accent, surface);
+const paint: Paint = ({ accent }) => shapePaint(accent);
 
 /** Rows on a map that fills its parent. A click on one shows its fields. */
 export function RowsMap({ features, label }: { features: FeatureCollection; label: string }) {

@@ -44,7 +44,7 @@ export function removeSource(map: MapLibre, id: string, layers: { id: string }[]
 }
 
 /** Areas, lines and points alike. */
-export const shapePaint = (color: string, edge: string): ReturnType<Paint> => [
+export const shapePaint = (color: string): ReturnType<Paint> => [
   {
     type: "fill",
     filter: ["==", ["geometry-type"], "Polygon"],
@@ -54,12 +54,7 @@ export const shapePaint = (color: string, edge: string): ReturnType<Paint> => [
   {
     type: "circle",
     filter: ["==", ["geometry-type"], "Point"],
-    paint: {
-      "circle-color": color,
-      "circle-radius": 4.5,
-      "circle-stroke-color": edge,
-      "circle-stroke-width": 1,
-    },
+    paint: { "circle-color": color, "circle-radius": 4, "circle-opacity": 0.8 },
   },
 ];
 

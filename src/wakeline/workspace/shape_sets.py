@@ -22,12 +22,14 @@ from wakeline.core.units import wall_time
 from wakeline.geo.encode import to_geojson
 from wakeline.workspace.activity.steps import name_field
 from wakeline.workspace.atomic import replacing
+from wakeline.workspace.editing.bounds import within
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 from wakeline.workspace.fences import EMPTY_SET, FenceFile, NotEditableError, write
 from wakeline.workspace.workspace import Workspace
 
 MOST_SHAPES = 20_000
 
+_PATIENCE_S = 60
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
 _NEW_SOURCE = """\
 # Fences that are drawn on the live map. Name this source in a step's `with`.
@@ -66,7 +68,7 @@ class ShapeSet:
     def shapes(self) -> tuple[pl.DataFrame, bool]:
         """The `id`, `name` and GeoJSON `geometry` of each, and whether there are more."""
         with self.definition.explaining(), under("sources", self._own_name):
-            table, has_more = self._first_rows()
+            table, has_more = within(_PATIENCE_S, self._first_rows)
             if not table.schema.has("position"):
                 raise ConfigError("Its rows have no geometry.")
         rows, fields = table.rows.head(MOST_SHAPES), table.schema.fields
@@ -84,10 +86,11 @@ class ShapeSet:
         return self.name.rpartition("/")[2]
 
     def _first_rows(self) -> tuple[Table, bool]:
-        pieces = self.source.pieces(Wanted(frozenset()))
+        """A source may be far larger than memory."""
+        pieces = self.source.pieces(Wanted(frozenset(), is_glance=True))
         if pieces is None or not pieces.loaders or pieces.rows <= MOST_SHAPES:
             return self.source.load(frozenset()), False
-        return pieces.loaders[0](), len(pieces.loaders) > 1
+        return pieces.loaders[0](), True
 
 
 def shape_sets(workspace: Workspace) -> Iterator[tuple[ShapeSet, bool]]:

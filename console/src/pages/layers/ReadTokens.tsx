@@ -64,7 +64,11 @@ export function ReadTokens() {
   const nameOf = (token: ReadToken) => token.label || token.id;
   const columns = [
     { title: "For", cell: nameOf },
-    { title: "Issued", cell: (token: ReadToken) => formatTime(token.issued) },
+    {
+      title: "Issued",
+      className: "wide-only",
+      cell: (token: ReadToken) => formatTime(token.issued),
+    },
     {
       title: "Revoke",
       untitled: true,

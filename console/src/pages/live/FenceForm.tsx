@@ -3,7 +3,7 @@ import { Trash2, Undo2 } from "lucide-react";
 import { type FormEvent, useState } from "react";
 import { ApiError, api, problemOf, reply } from "../../api/client";
 import { queries } from "../../api/queries";
-import { Button, Confirm, Failure, Field, Notice, plural, toast } from "../../ui";
+import { Button, Confirm, Failure, Field, IconButton, Notice, plural, toast } from "../../ui";
 import {
   areaOf,
   type Draft,
@@ -160,9 +160,7 @@ export function FenceForm({ draft, sets, onChange, onClose }: FenceFormProps) {
         <Button onClick={onClose}>Cancel</Button>
         <span className="grow" />
         {draft.saved && (
-          <Button variant="quiet" icon={Trash2} onClick={() => setDeleting(true)}>
-            Delete
-          </Button>
+          <IconButton icon={Trash2} label="Delete" onClick={() => setDeleting(true)} />
         )}
       </div>
       {isDeleting && (

@@ -6,7 +6,7 @@ import { collection, type Paint, shapePaint, useFeatures } from "../../map/layer
 import { type Fence, type FenceSet, geometryOf } from "./fences";
 
 const SHAPES = "fences:";
-const paint: Paint = ({ fence, surface }) => shapePaint(fence, surface);
+const paint: Paint = ({ fence }) => shapePaint(fence);
 const namePaint: Paint = ({ fence, land }) => [
   {
     type: "symbol",
@@ -55,7 +55,23 @@ function featureOf(fence: Fence): Feature {
   return { type: "Feature", properties: { id: fence.id, name: fence.name }, geometry };
 }
 
+/** Where a name goes: in an area, on its widest stretch half way up. */
 function middleOf(geometry: Geometry): Geometry {
   const middle = centreOf(boundsOf(positionsOf(geometry)));
-  return { type: "MultiPoint", coordinates: middle ? [middle] : [] };
+  if (!middle) return { type: "MultiPoint", coordinates: [] };
+  const lat = middle[1];
+  const crossings = polygonsOf(geometry)
+    .flat()
+    .flatMap((ring) =>
+      ring.flatMap(([x = 0, y = 0], at) => {
+        const [toX = x, toY = y] = ring[at + 1] ?? [];
+        return y > lat === toY > lat ? [] : x + ((lat - y) / (toY - y)) * (toX - x);
+      }),
+    )
+    .sort((a, b) => a - b);
+  const stretches = crossings.flatMap((west, at) =>
+    at % 2 ? [] : { west, width: (crossings[at + 1] ?? west) - west },
+  );
+  const [widest] = stretches.sort((a, b) => b.width - a.width);
+  return { type: "Point", coordinates: widest ? [widest.west + widest.width / 2, lat] : middle };
 }

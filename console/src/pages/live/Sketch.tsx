@@ -17,7 +17,7 @@ interface Handle {
   position: Point;
 }
 
-const outlinePaint: Paint = ({ fence, surface }) => shapePaint(fence, surface).slice(0, 2);
+const outlinePaint: Paint = ({ fence }) => shapePaint(fence).slice(0, 2);
 const handlePaint: Paint = ({ fence, surface }) => [
   {
     type: "circle",

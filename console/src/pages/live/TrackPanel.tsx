@@ -98,7 +98,7 @@ export function TrackPanel({ map, name, onFind, onClose }: TrackPanelProps) {
       >
         {incidents?.map(({ analytic, step, start }) => (
           <Notice key={`${analytic}/${step}`} tone="warn">
-            <strong>{humanize(step)}</strong> since {formatTime(start)}
+            <strong>{humanize(step)}</strong> started {formatAgo(start)}
           </Notice>
         ))}
         {tab === "fields" && (

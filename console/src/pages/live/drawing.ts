@@ -6,6 +6,7 @@ import type { Fleet, Track } from "./fleet";
 const WORLD_PX = 512;
 const MARGIN_PX = 40;
 const MOST_LABELLED = 25;
+const LABEL_FONT = "600 11px system-ui, sans-serif";
 const MOST_FULL_SIZE = 1500;
 /** One long path is far slower to fill than many short ones. */
 const SHAPES_A_PATH = 100;
@@ -85,19 +86,9 @@ export function draw(map: MapLibre, canvas: HTMLCanvasElement, scene: Scene, col
       },
     );
   }
-  const alarmed = groups[2][1].length <= MOST_LABELLED ? groups[2][1] : [];
-  Object.assign(pen, {
-    fillStyle: colors.text,
-    font: "600 11px system-ui, sans-serif",
-    lineWidth: 3,
-  });
-  for (const { track, x, y } of placed.length <= MOST_LABELLED
-    ? placed
-    : [...alarmed, ...selected]) {
-    const label = [track.track.slice(0, 32), x + 16, y + 4] as const;
-    pen.strokeText(...label);
-    pen.fillText(...label);
-  }
+  const alarmed = groups[2][1].slice(0, MOST_LABELLED);
+  Object.assign(pen, { fillStyle: colors.text, font: LABEL_FONT, lineWidth: 3 });
+  label(pen, [...selected, ...alarmed, ...(placed.length <= MOST_LABELLED ? placed : [])]);
   Object.assign(pen, { strokeStyle: colors.text, lineWidth: 2 });
   for (const { x, y } of selected) pen.stroke(circle(x, y, 13));
   return placed;
@@ -163,6 +154,20 @@ function arrow(pen: CanvasPath, { track: { heading }, x, y }: Placed, size: numb
   pen.lineTo(x - 0.4 * east, y - 0.4 * south);
   pen.lineTo(x - 0.8 * east + 0.7 * south, y - 0.8 * south - 0.7 * east);
   pen.closePath();
+}
+
+/** Of two names that would overlap, the first is written. */
+function label(pen: CanvasText, all: Placed[]) {
+  const written: { x: number; y: number; end: number }[] = [];
+  for (const { track, x, y } of all) {
+    const text = track.track.slice(0, 32);
+    const end = x + pen.measureText(text).width + 4;
+    if (written.some((other) => Math.abs(other.y - y) < 13 && other.x < end && x < other.end))
+      continue;
+    written.push({ x, y, end });
+    pen.strokeText(text, x + 16, y + 4);
+    pen.fillText(text, x + 16, y + 4);
+  }
 }
 
 function circle(x: number, y: number, radius: number) {

@@ -5,7 +5,7 @@ import { mercatorX, mercatorY, type Point } from "../../map/geometry";
 
 /** Trails are long in a small fleet, and short in a large one. */
 const MOST_POSITIONS = 40_000;
-const LONGEST_TRAIL = 30;
+const LONGEST_TRAIL = 60;
 const PATIENCE_MS = 20_000;
 
 export interface TrackName {

@@ -28,7 +28,7 @@ export default function LiveMap() {
   const [tab, setTab] = useState<"events" | "incidents" | "fences">("events");
   const [words, setWords] = useState("");
   const [picked, setPicked] = useState<FenceName>();
-  const [draft, setDraft] = useStored<Draft | null>(sessionStorage, "wakeline.fence", null);
+  const [draft, setDraft] = useStored<Draft | null>(sessionStorage, "wakeline.fence.1", null);
   const [selected, select] = useSelectedTrack();
   const searchBox = useRef<HTMLInputElement>(null);
 
@@ -104,9 +104,11 @@ export default function LiveMap() {
             <TrackLayer map={map} scene={scene} onClick={draft ? undefined : onMapClick} />
             {draft && <Sketch map={map} draft={draft} onChange={changeDraft} />}
             <div className="map-start map-tools">
-              <Button icon={PenTool} disabled={Boolean(draft)} onClick={startDrawing}>
-                Draw a fence
-              </Button>
+              {!draft && (
+                <Button icon={PenTool} onClick={startDrawing}>
+                  Draw a fence
+                </Button>
+              )}
               <IconButton
                 variant="plain"
                 icon={Scan}

@@ -50,7 +50,7 @@ class Overview:
     def news(self, cursor: str) -> tuple[list[FeedNews], str]:
         """The positions that follow a cursor. All, after one that this server did not give."""
         life, _, number = cursor.partition(".")
-        after = int(number) if life == self._life and number.isdecimal() else 0
+        after = int(number[:18]) if life == self._life and number.isdecimal() else 0
         with self._turn:
             known = {name: self._current(name) for name in self._workspace.feed_names()}
             self._tracks = {name: tracks for name, tracks in known.items() if tracks}

@@ -12,7 +12,7 @@ from wakeline.workspace.hosted_feed import HostedFeed
 MOST_TRACKS = 50_000
 # Trails are long in a small fleet, and short in a large one.
 _MOST_POSITIONS = 40_000
-_LONGEST_TRAIL = 30
+_LONGEST_TRAIL = 60
 _MOST_ROWS_READ = 200_000
 _LOOK_BACK_S = 0.5
 

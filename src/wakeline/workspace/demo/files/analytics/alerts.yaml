@@ -11,8 +11,8 @@ steps:
 
   speeding:
     tool: detect_incidents
-    open: speed_kmh > 50
-    close: speed_kmh < 45     # lower, so that a van near the limit is one incident and not many
+    open: speed_kmh > 60
+    close: speed_kmh < 55     # lower, so that a van near the limit is one incident and not many
     confirm_after: 2 s
     emit: changes             # one row as it starts, and one as it ends
 

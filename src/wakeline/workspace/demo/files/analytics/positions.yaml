@@ -8,20 +8,24 @@ steps:
     fields: [speed_kmh, bearing_deg]
     speed_unit: kmh
 
+  rounded:
+    tool: calculate_field
+    fields: {speed_kmh: round(speed_kmh), bearing_deg: round(bearing_deg)}
+
   # The public sees where a van was, but neither where it is nor how fast it goes.
   delayed: {tool: delay, from: vans, by: 30 s}
 
 outputs:
   latest:
     type: layer
-    from: motion
+    from: rounded
     name: vans_now
     summary: Each van's latest position
     keep: latest
 
   history:
     type: layer
-    from: motion
+    from: rounded
     name: van_history
     summary: Every position of the last day
     retain: 1 d

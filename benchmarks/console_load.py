@@ -1,0 +1,59 @@
+"""The live map with many moving tracks: how soon a click opens one, and the page's memory.
+
+Run it from the repository's root: python -m benchmarks.console_load [TRACKS [SECONDS]]
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.browser import chromium, watched_page
+from tests.console.on_map import click_at
+from tests.live_map.yard import get
+from tests.serving import served, write_items
+
+SAMPLES = 8
+# From the press of the button, until the track's fields are on the page.
+TIME_A_CLICK = """() => {
+  window.opened = new Promise((resolve) =>
+    addEventListener("pointerdown", ({ timeStamp }) => {
+      const look = () => document.querySelector("[aria-label=Track] dd")
+        ? resolve(performance.now() - timeStamp)
+        : requestAnimationFrame(look);
+      look();
+    }, { once: true }));
+}"""
+
+
+def main(tracks: int = 10_000, seconds: int = 240) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "workspace")
+        vans = {"type": "simulator", "tracks": tracks, "extent": "30 km"}
+        write_items(folder, feeds={"vans": vans})
+        with (
+            served(folder) as server,
+            chromium() as browser,
+            watched_page(browser, server.url) as page,
+        ):
+            page.goto(f"/?token={server.token}")
+            page.get_by_text(f"{tracks:,} tracks").wait_for()
+            tools, clicks = page.context.new_cdp_session(page), []
+            print("second  heap MB  elements  click ms")
+            for sample in range(1, SAMPLES + 1):
+                page.wait_for_timeout(seconds / SAMPLES * 1000)
+                page.evaluate(TIME_A_CLICK)
+                van = get(server, "live/track", feed="vans", track=f"van-{sample}")["fields"]
+                click_at(page, van["lon"], van["lat"])
+                page.get_by_role("region", name="Track").wait_for()
+                clicks.append(page.evaluate("window.opened"))
+                page.get_by_role("button", name="Back to the lists").click()
+                tools.send("HeapProfiler.collectGarbage")
+                heap = tools.send("Runtime.getHeapUsage")["usedSize"] / 1e6
+                nodes = tools.send("Memory.getDOMCounters")["nodes"]
+                print(f"{sample * seconds // SAMPLES:6} {heap:8.1f} {nodes:9} {clicks[-1]:9.0f}")
+    print(f"A click takes {statistics.median(clicks):.0f} ms, and at most {max(clicks):.0f} ms.")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

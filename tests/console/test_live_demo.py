@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+import httpx
+from playwright.sync_api import expect
+
+from tests.browser import watched_page
+from tests.serving import eventually
+
+
+def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_path):
+    command = [sys.executable, "-m", "wakeline", "demo", "--port", "0"]
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            address = httpx.URL(demo.stdout.readline().strip())
+            origin = f"http://{address.netloc.decode()}"
+            with watched_page(browser, origin) as page:
+                page.goto(str(address))
+                expect(page.get_by_text("60 tracks")).to_be_visible()
+                expect(page.get_by_role("list", name="Events")).to_contain_text("van-")
+                page.get_by_role("tab", name="Fences").click()
+                expect(page.get_by_role("button", name="Edit Depot")).to_be_visible()
+
+            with httpx.Client(base_url=origin, params=address.params, trust_env=False) as client:
+                eventually(lambda: client.get("/api/layers/van_history").json().get("rows"))
+                client.post("/api/analytics/busy_places/runs", json={})
+                runs = "/api/analytics/busy_places/runs"
+                eventually(lambda: "succeeded" in client.get(runs).text, "a run")
+                items = client.get("/api/status").json()["items"]
+                assert [each["problem"] for each in items] == [None] * 5
+            public = f"{origin}/ogc/collections/vans_public"
+            assert httpx.get(public, trust_env=False).status_code == 200
+        finally:
+            demo.terminate()
+    assert demo.returncode == 0
+    assert not list(tmp_path.glob("wakeline-demo-*"))
