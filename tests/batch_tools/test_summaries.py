@@ -46,6 +46,12 @@ def test_groups_with_nulls_and_odd_names():
     assert found.rows() == [(None, 2, *[None] * 7), ("b", 2, 4, 2, 1, 3, 2, 2**0.5, 2)]
 
 
+def test_a_sum_too_large_for_an_int_is_null():
+    rows = pl.DataFrame({"a": [2**62] * 3, "b": [2**62, 2**62 + 1, -(2**62)]})
+    found = wakeline.summarize_attributes(rows, summarize={"a": "sum", "b": "sum"})
+    assert found.rows() == [(3, None, 2**62 + 1)]
+
+
 def test_all_rows_are_one_group_by_default():
     found = wakeline.summarize_attributes(ROWS.select("v", "id"), summarize={"id": "max"})
     assert found.to_dicts() == [{"count": 5, "max_id": "a"}]

@@ -52,6 +52,7 @@ def test_a_track_is_a_line_in_time_order():
     [
         ({"time_gap": "1 min"}, [180]),
         ({"time_gap": "59 s", "connect": True}, [0, 0, 0, 0]),
+        ({"time_window": "59 s"}, [0, 0, 0, 0]),
         ({"distance_gap": "700 m"}, [0, 0, 0, 0]),
         ({"split_when": "trip <> prev(trip)"}, [60, 60]),
         ({"split_when": "trip <> prev(trip)", "connect": True}, [120, 60]),

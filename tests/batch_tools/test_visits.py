@@ -33,18 +33,23 @@ def test_one_row_a_visit_whatever_is_repeated_or_out_of_order():
     assert found["geometry"][0] == "POINT (10.005 50.005)"
 
 
-@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet", "geojson", "gpkg"])
-def test_stored_events(tmp_path, ending):
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet", "geojson", "gpkg", "layer"])
+def test_stored_events(tmp_path, monkeypatch, ending):
+    monkeypatch.chdir(tmp_path)
     ROWS.write_parquet(tmp_path / "rows.parquet")
-    stored = tmp_path / f"events.{ending}"
+    stored, writing, reading = {"type": "file", "path": f"events.{ending}"}, {}, {"track": "id"}
+    if ending == "layer":
+        stored, writing, reading = {"type": "layer", "name": "events"}, {"write": "replace"}, {}
     sources = {
         "vans": {"type": "file", "path": tmp_path / "rows.parquet", **KEYS},
         "zones": {"type": "inline", "rows": ZONES["data"].to_dicts(), "id": "name"},
     }
     steps = {"events": {"tool": "geofence", "with": "zones", "prefix": "z_"}}
-    outputs = {"log": {"type": "file", "path": stored}}
+    outputs = {"log": stored | writing}
     wakeline.run({"sources": sources, "steps": steps, "outputs": outputs}, state=tmp_path)
-    found = wakeline.summarize_visits(stored, track="id", event_prefix="z_")
+    steps = {"visits": {"tool": "summarize_visits", "event_prefix": "z_"}}
+    found = wakeline.to_geopandas({"sources": {"events": stored | reading}, "steps": steps})
+    found = pl.from_pandas(found.drop(columns="geometry"))
     assert found.rename({"z_fence_id": "fence_id"}).select(SHOWN).rows() == VISITS
 
 

@@ -5,16 +5,17 @@ import math
 import numpy as np
 
 from wakeline.core.kernel import Floats, frozen
-from wakeline.geo.distance import ECCENTRICITY_SQUARED, EQUATOR_RADIUS
+from wakeline.geo.distance import DEGREE, ECCENTRICITY_SQUARED, EQUATOR_RADIUS
 
 _MEAN_RADIUS = 6_371_008.8
 
 
 def in_space(x: Floats, y: Floats) -> Floats:
     """For each position, three coordinates in metres from the centre of the earth."""
-    east, sine = np.radians(x), np.sin(np.radians(y))
-    across = parallel_radius(y)
-    up = _normal(sine) * (1 - ECCENTRICITY_SQUARED) * sine
+    east, north = x * DEGREE, y * DEGREE
+    sine = np.sin(north)
+    normal = _normal(sine)
+    across, up = normal * np.cos(north), normal * (1 - ECCENTRICITY_SQUARED) * sine
     return frozen(np.column_stack([across * np.cos(east), across * np.sin(east), up]))
 
 

@@ -3,10 +3,10 @@ from collections.abc import Sequence, Set
 import polars as pl
 from pydantic import Field
 
-from wakeline.core.columns import INSTANT, NOW, ORDER, STAMPS, TIME, TRACK, X, Y
+from wakeline.core.columns import INSTANT, NOW, ORDER, STAMPS, TIME, TRACK
 from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.digest import as_ids, digest_texts
-from wakeline.core.kernel import Ints, floats, frozen, ints
+from wakeline.core.kernel import frozen
 from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import BatchTool, Context
@@ -16,7 +16,7 @@ from wakeline.geo.space import chord, in_space
 from wakeline.tools.batch.new_rows import picked
 from wakeline.tools.batch.outlines import Emit, check_unused, outline_columns, outline_geometry
 from wakeline.tools.batch.stops import find_stops
-from wakeline.tools.batch.stretches import Stretches, StretchRows, after_gap, placed_by_track
+from wakeline.tools.batch.stretches import Stretches, StretchRows, Tracks, after_gap
 from wakeline.tools.parts.results import ComputingTool, Results, instants, seconds
 from wakeline.tools.parts.statistics import Statistics
 
@@ -73,15 +73,14 @@ class FindDwellLocations(ComputingTool, BatchTool):
         )
 
         def finish(kept: pl.DataFrame) -> pl.DataFrame:
-            _, _, rows, stops = self._stops(kept)
+            tracks = Tracks(kept)
+            stops = self._stops(tracks)
             if not len(stops.start):
                 return stop_rows.schema.empty()
             members, number = stops.members()
-            x, y = floats(rows[X])[members], floats(rows[Y])[members]
-            outlines = outline_geometry(self.emit, x, y, number)
-            return stop_rows.make(
-                rows, stops, {"stop_id": _ids(rows, stops)}, outlines, stops.end - 1
-            )
+            outlines = outline_geometry(self.emit, tracks.x[members], tracks.y[members], number)
+            ids = {"stop_id": _ids(tracks, stops)}
+            return stop_rows.make(tracks, stops, ids, outlines, stops.end - 1)
 
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return picked(rows, stop_rows.columns)
@@ -92,34 +91,26 @@ class FindDwellLocations(ComputingTool, BatchTool):
         results = Results(own, _ON_POINTS, self.prefix)
 
         def finish(kept: pl.DataFrame) -> pl.DataFrame:
-            every_row, placed, rows, stops = self._stops(kept)
+            tracks = Tracks(kept)
+            stops = self._stops(tracks)
             members, number = stops.members()
-            stop = spread(pl.Series(number), placed[members], every_row.height)
-            start, end = (ints(rows[TIME])[at] for at in (stops.start, stops.end - 1))
-            values = (_ids(rows, stops), instants(start), seconds(end - start))
+            stop = spread(pl.Series(number), tracks.rows[members], kept.height)
+            start, end = tracks.times[stops.start], tracks.times[stops.end - 1]
+            values = (_ids(tracks, stops), instants(start), seconds(end - start))
             marks = {name: each.gather(stop) for name, each in zip(_ON_POINTS, values, strict=True)}
-            return results.add(every_row, marks)
+            return results.add(kept, marks)
 
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return picked(rows, [*own.columns, NOW, ORDER])
 
         return GatherOperator(results.schema, keep, [TRACK], finish, [NOW, ORDER])
 
-    def _stops(self, kept: pl.DataFrame) -> tuple[pl.DataFrame, Ints, pl.DataFrame, Stretches]:
-        """All rows in order, which of them have a position, those rows, and their stops."""
-        every_row, placed, begins = placed_by_track(kept)
-        rows = every_row.gather(placed) if len(placed) < kept.height else every_row
-        times = ints(rows[TIME])
-        stops = find_stops(
-            in_space(floats(rows[X]), floats(rows[Y])),
-            times,
-            frozen(begins | after_gap(times, self.time_gap)),
-            chord(self.distance),
-            self.duration,
-        )
-        return every_row, placed, rows, Stretches(*stops)
+    def _stops(self, tracks: Tracks) -> Stretches:
+        begins = frozen(tracks.begins | after_gap(tracks.times, self.time_gap))
+        points, reach = in_space(tracks.x, tracks.y), chord(self.distance)
+        return Stretches(*find_stops(points, tracks.times, begins, reach, self.duration))
 
 
-def _ids(rows: pl.DataFrame, stops: Stretches) -> pl.Series:
-    firsts = rows.select(TRACK, TIME).gather(stops.start)
+def _ids(tracks: Tracks, stops: Stretches) -> pl.Series:
+    firsts = tracks.columns([TRACK, TIME], stops.start)
     return as_ids(digest_texts(firsts[TRACK] + "|" + firsts[TIME].cast(pl.String)))

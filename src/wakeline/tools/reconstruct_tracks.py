@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from wakeline.core.columns import HIDDEN, TIME, TRACK, X, Y
+from wakeline.core.columns import HIDDEN, TIME, TRACK
 from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import under
-from wakeline.core.kernel import Flags, Floats, floats, frozen, ints
+from wakeline.core.kernel import frozen
 from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.schema import Key
 from wakeline.core.tool import Context, Reference, ReferringTool
@@ -15,7 +15,7 @@ from wakeline.core.units import Distance, PositiveDuration
 from wakeline.expr.expression import ExpressionOption
 from wakeline.tools.batch.lines import leg_lengths, line_geometry, line_lengths
 from wakeline.tools.batch.new_rows import GEOMETRY, picked
-from wakeline.tools.batch.stretches import Stretches, StretchRows, after_gap, placed_by_track
+from wakeline.tools.batch.stretches import Stretches, StretchRows, Tracks, after_gap
 from wakeline.tools.batch.time_steps import SteppingTool
 from wakeline.tools.parts.lookups import Lookups, run_times
 from wakeline.tools.parts.statistics import Statistics
@@ -89,38 +89,28 @@ class ReconstructTracks(SteppingTool, ReferringTool):
             return picked(marked, [*lines.columns, _SPLITS])
 
         def finish(kept: pl.DataFrame) -> pl.DataFrame:
-            return self._lines(kept, lines)
+            return self._lines(Tracks(kept), lines)
 
         return [*lookups, GatherOperator(lines.schema, keep, [TRACK], finish, [TIME, TRACK])]
 
-    def _lines(self, kept: pl.DataFrame, lines: StretchRows) -> pl.DataFrame:
-        every_row, placed, begins = placed_by_track(kept)
-        if not len(placed):
+    def _lines(self, tracks: Tracks, lines: StretchRows) -> pl.DataFrame:
+        if not len(tracks.rows):
             return lines.schema.empty()
-        if _SPLITS in kept:
-            # Counted, so that a row with no position still splits its track.
-            every_row = every_row.with_columns(pl.col(_SPLITS).cum_sum())
-        rows = every_row.gather(placed) if len(placed) < kept.height else every_row
-        x, y = floats(rows[X]), floats(rows[Y])
-        legs = frozen(leg_lengths(x, y))
-        gaps, boundaries = self._cuts(rows, legs)
-        gaps |= begins
-
-        start = frozen(np.flatnonzero(gaps | boundaries))
-        end = np.append(start[1:], rows.height)
-        last = frozen(end - np.append(gaps, True)[end] if self.connect else end - 1)
-        length = {"length_m": pl.Series(line_lengths(legs, start, last))}
-        geometry = line_geometry(x, y, start, last)
-        return lines.make(rows, Stretches(start, end), length, geometry, last)
-
-    def _cuts(self, rows: pl.DataFrame, legs: Floats) -> tuple[Flags, Flags]:
-        """Which rows come after a gap, and which after another reason to start a line."""
-        times = ints(rows[TIME])
-        gaps, boundaries = after_gap(times, self.time_gap), np.zeros(rows.height, np.bool_)
+        legs = frozen(leg_lengths(tracks.x, tracks.y))
+        # A track that is forgotten starts afresh, as in every tool.
+        longest = min(filter(None, (self.time_gap, self.time_window)), default=None)
+        gaps = tracks.begins | after_gap(tracks.times, longest)
         if self.distance_gap is not None:
             gaps |= legs > self.distance_gap
+        starts = gaps.copy()
         if self.steps:
-            boundaries |= after_gap(self.steps.starts(times), 0)
-        if _SPLITS in rows:
-            boundaries |= after_gap(ints(rows[_SPLITS]), 0)
-        return gaps, boundaries
+            starts |= after_gap(self.steps.starts(tracks.times), 0)
+        if self.split_when:
+            starts |= tracks.flagged(_SPLITS)
+
+        start = frozen(np.flatnonzero(starts))
+        end = np.append(start[1:], len(starts))
+        last = frozen(end - np.append(gaps, True)[end] if self.connect else end - 1)
+        length = {"length_m": pl.Series(line_lengths(legs, start, last))}
+        geometry = line_geometry(tracks.x, tracks.y, start, last)
+        return lines.make(tracks, Stretches(start, end), length, geometry, last)

@@ -81,8 +81,9 @@ class Grid(ABC):
 
     def around(self, cells: Ints, metres: float) -> Ints:
         """All cells that are near any of these, in order."""
-        found = [np.unique(near.cells[near.other]) for near in self.near(cells, metres)]
-        return np.unique(np.concatenate([cells, *found]))
+        pairs = self.near(cells, metres)
+        found = [near.cells[np.flatnonzero(np.bincount(near.other))] for near in pairs]
+        return _in_order(np.concatenate(found))
 
     def count_in_boxes(self, boxes: Floats) -> float:
         """About how many cells lie in rows of west, south, east and north."""
@@ -99,13 +100,16 @@ class Grid(ABC):
             y = parallels[start : start + at_once]
             widest = np.cos(np.radians(y)).max()
             x = np.linspace(west, east, int((east - west) * widest / step) + 2)
-            yield np.unique(self.locate(np.tile(x, len(y)), np.repeat(y, len(x))))
+            yield _in_order(self.locate(np.tile(x, len(y)), np.repeat(y, len(x))))
+
+
+def _in_order(numbers: Ints) -> Ints:
+    return ints(pl.Series(numbers).unique().sort())
 
 
 def distinct(numbers: Ints) -> tuple[Ints, Ints]:
     """The different numbers in order, and where among them each of the given ones is."""
-    given = pl.Series(numbers)
-    each = given.unique().sort()
+    given, each = pl.Series(numbers), pl.Series(_in_order(numbers))
     # Hashing beats NumPy's sort several times over where most numbers are repeats.
     places = given.replace_strict(each, pl.int_range(len(each), eager=True), return_dtype=pl.Int64)
     return ints(each), ints(places)

@@ -12,6 +12,7 @@ from wakeline.geo.cells import Grid, covered_count
 from wakeline.geo.index import FenceIndex
 from wakeline.geo.paths import single_parts
 from wakeline.geo.shapes import Shapes
+from wakeline.geo.space import chord, in_space
 
 Correction = Literal["fdr", "bonferroni", "none"]
 # Refuses a number of cells that is too large.
@@ -29,11 +30,15 @@ def enclosed_area(grid: Grid, occupied: Ints, check: CheckCount) -> Ints:
     A rim of empty cells would make all that it surrounds look hot, and so would the empty ground
     out to one stray position.
     """
+    from scipy.spatial import KDTree
+
     reach = _BRIDGED * grid.spacing
     check(covered_count(grid, *grid.centres(occupied), reach))
     grown = grid.around(occupied, reach)
     outside = np.setdiff1d(grid.around(grown, ADJACENT * grid.spacing), grown, assume_unique=True)
-    return np.union1d(occupied, grown[~np.isin(grown, grid.around(outside, reach))])
+    rim = KDTree(in_space(*grid.centres(outside)))
+    depth, _ = rim.query(in_space(*grid.centres(grown)), distance_upper_bound=chord(reach))
+    return np.union1d(occupied, grown[np.isinf(depth)])
 
 
 def area_within(grid: Grid, polygons: Shapes, check: CheckCount) -> Ints:

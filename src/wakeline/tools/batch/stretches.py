@@ -1,13 +1,13 @@
 """Tracks in order, and the rows that each stand for a stretch of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, TIME, TRACK, X, Y
-from wakeline.core.kernel import Flags, Ints, frozen, ints
+from wakeline.core.kernel import Flags, Ints, floats, frozen, ints
 from wakeline.core.schema import Schema
 from wakeline.tools.batch.new_rows import (
     SPAN_AND_DURATION,
@@ -23,40 +23,49 @@ _NUMBER = f"{HIDDEN}number"
 
 
 class Stretches(NamedTuple):
-    """Each runs from a row until just before another."""
+    """Each runs from a position until just before another."""
 
     start: Ints
     end: Ints
 
     def members(self) -> tuple[Ints, Ints]:
-        """The rows that are in any stretch, and the number of the stretch of each."""
+        """The positions that are in any stretch, and the number of the stretch of each."""
         sizes = self.end - self.start
         skipped = self.start - (np.cumsum(sizes) - sizes)
         number = np.arange(len(sizes)).repeat(sizes)
         return np.arange(len(number)) + skipped[number], number
 
 
-def by_track(rows: pl.DataFrame) -> tuple[pl.DataFrame, Flags]:
-    """The rows track by track in time order, with ties as they came, and which begin a track."""
-    numbered = rows.select(TRACK).with_row_index(_NUMBER)
-    members = numbered.group_by(TRACK).agg(_NUMBER)[_NUMBER]
-    order, sizes = members.explode(), ints(members.list.len())
-    begins = np.zeros(rows.height, np.bool_)
-    begins[np.cumsum(sizes) - sizes] = True
-    times = ints(rows[TIME].gather(order))
-    if ((times[1:] < times[:-1]) & ~begins[1:]).any():
-        keys = pl.DataFrame({"track": np.cumsum(begins), "time": times, "row": order})
-        order = keys.sort("track", "time", "row")["row"]
-    return rows.gather(order), frozen(begins)
+class Tracks:
+    """The positions in kept rows: track by track in time order, with ties as they came."""
 
+    def __init__(self, kept: pl.DataFrame) -> None:
+        self._kept = kept
+        members = kept.select(TRACK).with_row_index(_NUMBER).group_by(TRACK).agg(_NUMBER)[_NUMBER]
+        track = np.arange(len(members), dtype=np.int32).repeat(ints(members.list.len()))
+        order = members.explode().to_numpy()
+        times = ints(kept[TIME]).take(order)
+        if ((times[1:] < times[:-1]) & (track[1:] == track[:-1])).any():
+            keys = pl.DataFrame({"track": track, "time": times, "row": order})
+            _, times, order = (each.to_numpy() for each in keys.sort(keys.columns))
+        self._every_row = order
+        self._placed: Flags | slice = slice(None)
+        if kept[X].null_count():
+            self._placed = kept[X].is_not_null().to_numpy().take(order)
 
-def placed_by_track(rows: pl.DataFrame) -> tuple[pl.DataFrame, Ints, Flags]:
-    """The rows in order, those that have a position, and which of those begin a track."""
-    rows, begins = by_track(rows)
-    placed = np.flatnonzero(rows[X].is_not_null().to_numpy())
-    if len(placed) < rows.height:
-        begins = np.diff(np.cumsum(begins)[placed], prepend=0) > 0
-    return rows, placed, begins
+        # By position: its kept row, and whether it is the first of its track.
+        self.rows = order[self._placed]
+        self.begins = np.diff(track[self._placed], prepend=np.int32(-1)) > 0
+        self.times = frozen(times[self._placed])
+        self.x, self.y = (frozen(floats(kept[name]).take(self.rows)) for name in (X, Y))
+
+    def columns(self, names: Iterable[str], positions: Ints) -> pl.DataFrame:
+        return picked(self._kept, names).gather(self.rows[positions])
+
+    def flagged(self, name: str) -> Flags:
+        """Where a column is true, or was on a row with no position just before."""
+        counts = np.cumsum(self._kept[name].to_numpy().take(self._every_row))
+        return after_gap(counts[self._placed], 0)
 
 
 def after_gap(times: Ints, longest: int | None) -> Flags:
@@ -81,28 +90,32 @@ class StretchRows:
         kinds = {**SPAN_AND_DURATION, **added, "count": pl.Int64(), **self._summary.kinds}
         self._new_rows = NewRows(own, {**self._carried, **geometry}, kinds, prefix)
         self.schema = self._new_rows.schema
+        # Most tracks are one text field, which need not be kept twice.
+        is_plain = [own.columns[name] for name in own.keys.track] == [pl.String()]
+        self._same_as_track = own.keys.track if is_plain else ()
+        self._taken = [name for name in self._carried if name not in self._same_as_track]
         # All that `make` and the search for stretches need of a row.
-        self.columns = [*self._carried, *summarize, TIME, X, Y]
+        self.columns = [*self._taken, *summarize, TIME, X, Y]
 
     def make(
         self,
-        rows: pl.DataFrame,
+        tracks: Tracks,
         stretches: Stretches,
         added: Mapping[str, pl.Series],
         geometry: pl.DataFrame,
         last: Ints,
     ) -> pl.DataFrame:
-        """`last` is the row at which each stretch's time ends."""
-        times = ints(rows[TIME])
+        """`last` is the position at which each stretch's time ends."""
         values = {
-            **span_and_duration(times[stretches.start], times[last]),
+            **span_and_duration(tracks.times[stretches.start], tracks.times[last]),
             **added,
             "count": pl.Series(stretches.end - stretches.start),
         }
         if self._summarized:
             members, number = stretches.members()
-            partials = self._summary.partials(picked(rows, self._summarized).gather(members))
+            partials = self._summary.partials(tracks.columns(self._summarized, members))
             groups = merged(pl.DataFrame({_NUMBER: number, **partials}), [_NUMBER])
             values |= self._summary.results(groups.sort(_NUMBER))
-        carried = picked(rows, self._carried).gather(stretches.start)
+        carried = tracks.columns(self._taken, stretches.start)
+        carried = carried.with_columns(carried[TRACK].alias(name) for name in self._same_as_track)
         return self._new_rows.make(carried.hstack(geometry), values)

@@ -116,8 +116,10 @@ class _Summarized:
             return groups[self._most] - groups[self._least]
         count, total = groups[self._count], self._sum("sum", groups)
         if statistic == "sum":
-            whole = groups[self._whole] if self._kind.is_integer() else _finite(pl.Series(total[0]))
-            return whole.set(count == 0, None)
+            if self._kind.is_float():
+                return _finite(pl.Series(total[0])).set(count == 0, None)
+            has_wrapped = pl.Series(np.abs(total[0]) >= 2.0**63)
+            return groups[self._whole].set(has_wrapped | (count == 0), None)
         with np.errstate(all="ignore"):
             if statistic == "mean":
                 return _finite(pl.Series(total[0] / floats(count)))
