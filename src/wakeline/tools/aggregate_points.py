@@ -12,7 +12,7 @@ from wakeline.core.schema import Schema
 from wakeline.core.tool import Context, Reference
 from wakeline.geo.cells import Grid
 from wakeline.geo.shapes import Shapes
-from wakeline.tools.batch.gridding import CELL, GriddingTool, in_cells
+from wakeline.tools.batch.gridding import CELL, GriddingTool, in_cells, polygons_named
 from wakeline.tools.batch.new_rows import GEOMETRY, picked
 from wakeline.tools.batch.tally import PLACE, Tally
 from wakeline.tools.parts.reference_rows import ReferenceRows, overlap
@@ -45,9 +45,7 @@ class AggregatePoints(GriddingTool):
 
     @property
     def references(self) -> Sequence[Reference]:
-        if self.with_ is None:
-            return ()
-        return [Reference(self.with_, frozenset({"position"}), one_by_one=False)]
+        return polygons_named(self.with_)
 
     @property
     def reads(self) -> Set[str]:

@@ -26,6 +26,7 @@ from wakeline.tools.batch.gridding import (
     check_reach,
     check_weight,
     in_cells,
+    polygons_named,
 )
 from wakeline.tools.batch.new_rows import GEOMETRY
 from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP, Tally
@@ -72,9 +73,7 @@ class FindHotSpots(GriddingTool):
 
     @property
     def references(self) -> Sequence[Reference]:
-        if self.with_ is None:
-            return ()
-        return [Reference(self.with_, frozenset({"position"}), one_by_one=False)]
+        return polygons_named(self.with_)
 
     @property
     def reads(self) -> Set[str]:

@@ -10,6 +10,7 @@ from wakeline.core.columns import X, Y
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.kernel import floats
 from wakeline.core.schema import Key, Schema, type_name
+from wakeline.core.tool import Reference
 from wakeline.core.units import Distance
 from wakeline.geo.cells import Grid, Hexagons, Squares
 from wakeline.tools.batch.new_rows import positioned
@@ -64,6 +65,11 @@ class GriddingTool(SteppingTool, ABC):
                 "square" if self.h3 is None else "h3",
                 hint="Use larger cells, a smaller area or fewer steps of time.",
             )
+
+
+def polygons_named(name: str | None) -> list[Reference]:
+    """What `with` refers to, if it is set. All of its rows count at once."""
+    return [] if name is None else [Reference(name, frozenset({"position"}), one_by_one=False)]
 
 
 def check_reach(grid: Grid, metres: float, setting: str) -> None:
