@@ -24,7 +24,8 @@ console-types: .venv/.installed $(NODE_MODULES)
 	$(BIN)/python -c 'import json, wakeline.server.app as app; print(json.dumps(app.openapi()))' \
 		| npm --prefix console run --silent types
 
-test: .venv/.developing $(CONSOLE)
+# Without npm, the browser tests skip.
+test: .venv/.developing $(if $(shell command -v npm),$(CONSOLE))
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.developing console-types

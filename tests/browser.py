@@ -69,4 +69,4 @@ def watched_page(browser, origin, *, allowed=(), **options):
     finally:
         seen = list(faults)
         context.close()
-        assert not seen
+        assert not seen, "\n".join(seen)

@@ -2,6 +2,7 @@ import type { Component } from "../api/resources";
 import { Prose } from "../ui";
 import "./forms.css";
 
+const USUAL = ["http", "poll"];
 const TITLES: Record<string, string> = {
   http: "Receive by HTTP",
   poll: "Poll an address",
@@ -23,6 +24,7 @@ export interface Choice {
 export const choicesOf = (components: Component[]): Choice[] =>
   components
     .filter((each) => !each.is_on_disk_only)
+    .sort((one, other) => USUAL.indexOf(other.name) - USUAL.indexOf(one.name))
     .map((each) => ({ ...each, title: titleOf(each) }));
 
 /** Cards to choose one of. */

@@ -73,13 +73,19 @@ function Part({
 >) {
   return (
     <div className="grow">
-      <Control name={of.name} label={label} labelled={{ "aria-label": label }} {...own} />
+      <Control
+        name={of.name}
+        label={label}
+        labelled={{ ...of.labelled, id: undefined, "aria-label": label }}
+        {...own}
+      />
     </div>
   );
 }
 
 function Checkboxes({
   label,
+  labelled,
   options,
   value,
   onChange,
@@ -93,7 +99,11 @@ function Checkboxes({
       ),
     );
   return (
-    <fieldset className="row checks" aria-label={label}>
+    <fieldset
+      className="row checks"
+      aria-label={label}
+      aria-describedby={labelled["aria-describedby"]}
+    >
       {options.map(([option, title]) => (
         <label key={title} className="check">
           <input

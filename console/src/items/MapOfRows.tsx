@@ -21,8 +21,11 @@ export function MapOfRows({ rows, label }: { rows?: Rows | null; label: string }
   );
 }
 
-/** The rows as `RowsTable` takes them. */
+const rankOf = ({ roles, is_computed }: Models["FieldInfo"]) =>
+  roles.includes("track") ? 0 : is_computed ? 1 : 2;
+
+/** The rows as `RowsTable` takes them. What steps have added is put where it is seen. */
 export const tableOf = (rows: Rows) => ({
   rows: rows.features.map(({ properties }) => properties),
-  fields: rows.fields.map(({ name }) => name),
+  fields: rows.fields.toSorted((one, other) => rankOf(one) - rankOf(other)).map(({ name }) => name),
 });

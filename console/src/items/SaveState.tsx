@@ -73,13 +73,11 @@ function Conflict({ editing, theirs }: { editing: Editing; theirs?: Item }) {
 
 function Version({ title, text, other }: { title: string; text: string; other: string }) {
   const others = new Set(other.split("\n"));
-  const lines = text
-    .split("\n")
-    .map((line, number) => ({
-      line: `${line}\n`,
-      number,
-      Tag: others.has(line) ? ("span" as const) : ("mark" as const),
-    }));
+  const lines = text.split("\n").map((line, number) => ({
+    line: `${line}\n`,
+    number,
+    Tag: others.has(line) ? ("span" as const) : ("mark" as const),
+  }));
   return (
     <section className="stack tight" aria-label={title}>
       <h3>{title}</h3>

@@ -1,5 +1,5 @@
 import { useMutation } from "@tanstack/react-query";
-import { Play, Square } from "lucide-react";
+import { CirclePlay, CircleStop } from "lucide-react";
 import { api, type Models } from "../api/client";
 import { queries, refreshStatus, useStatus } from "../api/queries";
 import type { Kind } from "../api/resources";
@@ -34,12 +34,12 @@ export function Switch({ status }: { status: ItemStatus }) {
   const word = isOn ? "Stop" : status.state === "ready" ? "Run" : "Start";
   return (
     <Button
-      icon={isOn ? Square : Play}
+      icon={isOn ? CircleStop : CirclePlay}
       aria-label={`${word} ${status.name}`}
       busy={switching.isPending}
       onClick={() => switching.mutate(isOn ? "stop" : "start")}
     >
-      {word}
+      <span className="wide-only">{word}</span>
     </Button>
   );
 }

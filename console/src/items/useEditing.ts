@@ -1,5 +1,5 @@
 import { keepPreviousData, useMutation, useQuery } from "@tanstack/react-query";
-import { useEffect, useState } from "react";
+import { useEffect, useRef, useState } from "react";
 import { ApiError, api, type Models, reply } from "../api/client";
 import { queries, refreshStatus } from "../api/queries";
 import { type Kind, readItem } from "../api/resources";
@@ -47,9 +47,19 @@ export function useEditing(kind: Kind, item: Item | undefined, onSaved: (item: I
     keepUnsaved(kind, item?.name, next);
     setEdited(next);
   }
-  // Builds on the latest edit, since an upload may end long after it was begun.
-  const edit = (changes: Partial<Draft>) =>
+
+  function edit(changes: Partial<Draft>) {
     replace({ ...(unsaved(kind, item?.name) ?? draft), ...changes });
+    if (saving.isError) saving.reset();
+  }
+
+  const isOpen = useRef(true);
+  useEffect(
+    () => () => {
+      isOpen.current = false;
+    },
+    [],
+  );
 
   async function findConflict() {
     try {
@@ -82,7 +92,7 @@ export function useEditing(kind: Kind, item: Item | undefined, onSaved: (item: I
       void refreshStatus();
       void queries.invalidateQueries({ queryKey: ["secrets"] });
       toast(`Saved ${saved.name}.`);
-      onSaved(saved);
+      if (isOpen.current) onSaved(saved);
     },
     async onError(error) {
       if (item && error instanceof ApiError && [404, 409].includes(error.status))

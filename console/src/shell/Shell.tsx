@@ -11,7 +11,7 @@ import { Suspense, useEffect } from "react";
 import { NavLink, Outlet, useRouteError } from "react-router";
 import { ApiError } from "../api/client";
 import { queries, useStatus } from "../api/queries";
-import { useToken } from "../api/session";
+import { setToken, useToken } from "../api/session";
 import { Empty, Failure, LinkButton, Loading, Notice, Page, Toasts } from "../ui";
 import { Brand, SignIn } from "./SignIn";
 import "./shell.css";
@@ -31,8 +31,11 @@ export function Shell() {
 }
 
 function SignedIn() {
-  const { error } = useStatus();
-  if (error instanceof ApiError && error.status === 403) return <SignIn />;
+  const { error, errorUpdatedAt, dataUpdatedAt } = useStatus();
+  useEffect(() => {
+    // A read token is of no use here.
+    if (error instanceof ApiError && error.status === 403) setToken(null);
+  }, [error]);
   return (
     <div className="shell">
       <a className="skip button" href="#content">
@@ -47,7 +50,7 @@ function SignedIn() {
           </NavLink>
         ))}
       </nav>
-      {error && <LostConnection />}
+      {errorUpdatedAt > dataUpdatedAt && <LostConnection />}
       <main id="content" tabIndex={-1}>
         <Suspense fallback={<Loading />}>
           <Outlet />

@@ -7,7 +7,7 @@ import { Button, Field, Prose, useTitle } from "../ui";
 import logo from "./logo.svg";
 
 const HELP =
-  "`wakeline serve` prints an address that signs you in. Or paste the value of `WAKELINE_TOKEN`.";
+  "The value of `WAKELINE_TOKEN`, or the one made at first start. `wakeline serve` says where it is.";
 
 export function Brand() {
   return (
@@ -30,8 +30,8 @@ export function SignIn() {
     mutationFn: (token: string) =>
       api.GET("/api/status", { headers: { Authorization: `Bearer ${token}` } }),
     onSuccess(_reply, token) {
+      queries.removeQueries();
       setToken(token);
-      void queries.resetQueries();
     },
     meta: { showsOwnError: true },
   });

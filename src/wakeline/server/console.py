@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 STATIC = Path(__file__).with_name("static")
 
@@ -49,11 +50,11 @@ class _Assets(StaticFiles):
     async def check_config(self) -> None:
         """A console that was not built has no folder, and then no file is found."""
 
-    def file_response(self, *arguments, **options) -> Response:  # type: ignore[no-untyped-def]
-        response = super().file_response(*arguments, **options)
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
         response.headers["Cache-Control"] = "public, max-age=31536000, immutable"
         # Windows' registry may call scripts plain text, which browsers refuse to run.
-        if str(arguments[0]).endswith((".js", ".mjs")):
+        if path.endswith(".js"):
             response.headers["Content-Type"] = "text/javascript; charset=utf-8"
         return response
 

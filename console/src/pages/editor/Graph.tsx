@@ -3,9 +3,13 @@ import {
   Controls,
   type Edge,
   Handle,
+  type Node,
   type NodeProps,
   Position,
   ReactFlow,
+  ReactFlowProvider,
+  useNodesState,
+  useReactFlow,
 } from "@xyflow/react";
 import { CircleAlert, Database, Radio, Send, SlidersHorizontal } from "lucide-react";
 import { createContext, use, useEffect, useRef, useState } from "react";
@@ -15,7 +19,8 @@ import { layout, NODE } from "./layout";
 import "@xyflow/react/style.css";
 
 const ICONS = { feeds: Radio, sources: Database, steps: SlidersHorizontal, outputs: Send };
-const FIT = { padding: 0.12, maxZoom: 1 };
+const FIT = { padding: "20px", maxZoom: 1 } as const;
+const UPRIGHT_BELOW_PX = 560;
 
 export interface GraphProps {
   parts: Part[];
@@ -80,56 +85,70 @@ function edgesOf(parts: Part[]): Edge[] {
 }
 
 export function Graph(props: GraphProps) {
-  const { parts, onSelect, onConnect } = props;
+  return (
+    <ReactFlowProvider>
+      <GraphContext value={props}>
+        <Flow {...props} />
+      </GraphContext>
+    </ReactFlowProvider>
+  );
+}
+
+function Flow({ parts, onSelect, onConnect }: GraphProps) {
   const frame = useRef<HTMLElement>(null);
-  const [flow, setFlow] = useState<{ fitView: (options: typeof FIT) => void }>();
-  const [isUpright] = useState(() => matchMedia("(max-width: 800px)").matches);
-  useEffect(() => {
-    const observer = new ResizeObserver(() => requestAnimationFrame(() => flow?.fitView(FIT)));
-    if (frame.current) observer.observe(frame.current);
-    return () => observer.disconnect();
-  }, [flow]);
+  const { fitView } = useReactFlow();
+  const [nodes, setNodes, onNodesChange] = useNodesState<Node>([]);
+  const [isUpright, setUpright] = useState(false);
 
   const sides = isUpright ? { sourcePosition: Position.Bottom, targetPosition: Position.Top } : {};
-  const nodes = [...layout(parts, isUpright)].map(([{ id }, position]) => ({
-    id,
-    type: "part",
-    position,
-    data: {},
-    ...NODE,
-    ...sides,
-  }));
-  const edges = edgesOf(parts);
+  const laidOut = JSON.stringify(
+    [...layout(parts, isUpright)].map(([{ id }, position]) => ({
+      id,
+      type: "part",
+      position,
+      data: {},
+      ...NODE,
+      ...sides,
+    })),
+  );
+  useEffect(() => {
+    setNodes(JSON.parse(laidOut));
+    // An observer is also called once at its start.
+    const observer = new ResizeObserver(([entry]) => {
+      setUpright(Number(entry?.contentRect.width) < UPRIGHT_BELOW_PX);
+      requestAnimationFrame(() => fitView(FIT));
+    });
+    if (frame.current) observer.observe(frame.current);
+    return () => observer.disconnect();
+  }, [laidOut, setNodes, fitView]);
+
   const byId = (id: string) => parts.find((part) => part.id === id);
   return (
     <section className="graph" ref={frame} aria-label="Graph">
-      <GraphContext value={props}>
-        <ReactFlow
-          key={JSON.stringify([nodes, edges])}
-          defaultNodes={nodes}
-          edges={edges}
-          nodeTypes={NODE_TYPES}
-          fitView
-          fitViewOptions={FIT}
-          minZoom={0.25}
-          nodesDraggable={false}
-          nodesFocusable={false}
-          edgesFocusable={false}
-          elementsSelectable={false}
-          deleteKeyCode={null}
-          panActivationKeyCode={null}
-          onInit={({ fitView }) => setFlow({ fitView })}
-          onNodeClick={(_event, { id }) => onSelect(id)}
-          onPaneClick={() => onSelect(undefined)}
-          onConnect={({ source, target }) => {
-            const [from, to] = [byId(source), byId(target)];
-            if (from && to) onConnect(from, to);
-          }}
-        >
-          <Background />
-          <Controls showInteractive={false} fitViewOptions={FIT} orientation="horizontal" />
-        </ReactFlow>
-      </GraphContext>
+      <ReactFlow
+        nodes={nodes}
+        onNodesChange={onNodesChange}
+        edges={edgesOf(parts)}
+        nodeTypes={NODE_TYPES}
+        fitView
+        fitViewOptions={FIT}
+        minZoom={0.25}
+        nodesDraggable={false}
+        nodesFocusable={false}
+        edgesFocusable={false}
+        elementsSelectable={false}
+        deleteKeyCode={null}
+        panActivationKeyCode={null}
+        onNodeClick={(_event, { id }) => onSelect(id)}
+        onPaneClick={() => onSelect(undefined)}
+        onConnect={({ source, target }) => {
+          const [from, to] = [byId(source), byId(target)];
+          if (from && to) onConnect(from, to);
+        }}
+      >
+        <Background />
+        <Controls showInteractive={false} fitViewOptions={FIT} orientation="horizontal" />
+      </ReactFlow>
     </section>
   );
 }

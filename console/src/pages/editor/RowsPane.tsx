@@ -3,6 +3,7 @@ import { Pause, Play, RefreshCw } from "lucide-react";
 import { useState } from "react";
 import { api, type Models, reply } from "../../api/client";
 import { queries } from "../../api/queries";
+import { isSame } from "../../forms/values";
 import { MapOfRows, type Rows, tableOf } from "../../items/MapOfRows";
 import { type Editing, useSettled } from "../../items/useEditing";
 import {
@@ -30,14 +31,15 @@ const originOf = (part: Part) => (part.section === "outputs" ? part.from[0] : pa
 export function usePreview({ proposal }: Editing) {
   const [isOn, setOn] = useState(false);
   const [send, setSend] = useState<Record<string, unknown[]>>({});
-  const body = { ...useSettled(proposal), send };
+  const settled = useSettled(proposal);
+  const body = { ...settled, send };
   const query = useQuery({
     queryKey: ["preview", body],
     queryFn: ({ signal }) => reply(api.POST("/api/drafts/preview", { body, signal })),
     placeholderData: keepPreviousData,
     refetchOnWindowFocus: false,
     gcTime: 0,
-    enabled: isOn,
+    enabled: isOn && isSame(settled, proposal),
   });
   return {
     isOn,
@@ -64,7 +66,7 @@ export function RowsPane({
   const origin = originOf(part);
   if (preview.isOn) return <PreviewRows part={part} analytic={analytic} preview={preview} />;
   const isRunning = status?.state === "running" && status.type === "live" && origin in status.steps;
-  return isRunning ? (
+  return isRunning && part.section !== "sources" ? (
     <LiveRows key={origin} analytic={status.name} step={origin} pid={status.pid} />
   ) : null;
 }

@@ -66,7 +66,9 @@ function Schedule({ analytic }: { analytic: Analytic }) {
   });
   const problems = next.error ? under([problemOf(next.error)], "schedule") : [];
   const hidden: string[] = MODES[mode].hides;
-  const shown = settingsOf(catalog.schedule).filter(({ key }) => !hidden.includes(key));
+  const shown = settingsOf(catalog.schedule)
+    .filter(({ key }) => !hidden.includes(key))
+    .map((setting) => ({ ...setting, isEssential: setting.key === mode }));
   return (
     <>
       <fieldset className="stack tight">

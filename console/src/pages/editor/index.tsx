@@ -120,7 +120,7 @@ function Editor({ catalog, item }: Opening) {
                 <Notice tone="warn">Mend the YAML first: it cannot be read.</Notice>
               )}
               {pane === "settings" ? (
-                <Inspector key={selected?.id} analytic={analytic} />
+                <Inspector key={analytic.formKey} analytic={analytic} />
               ) : (
                 <SchedulePane analytic={analytic} isDirty={editing.isDirty} />
               )}
@@ -149,16 +149,11 @@ function noteOf(part: Part, { problemsOf, status }: Analytic, preview: Previewin
     const rows = preview.rowsOf(part);
     return { text: rows ? `${plural(rows.total, "row")} in preview` : "" };
   }
-  if (status?.state !== "running") return { text: "" };
+  if (status?.state !== "running" || part.section === "sources") return { text: "" };
   const output = part.section === "outputs" ? status.outputs[part.name] : undefined;
   if (output?.cause) return { text: output.cause, isBad: true };
   const flow = part.section === "outputs" ? output : status.steps[part.name];
   if (!flow) return { text: "" };
-  const rest = output?.queued
-    ? `${formatCount(output.queued)} queued`
-    : `${formatCount(flow.rows)} in all`;
-  return {
-    text:
-      part.section === "sources" ? plural(flow.rows, "row") : `${formatRate(flow.rate)} · ${rest}`,
-  };
+  const count = output?.queued ? `${formatCount(output.queued)} queued` : plural(flow.rows, "row");
+  return { text: `${formatRate(flow.rate).replace(" rows", "")} · ${count}` };
 }

@@ -25,7 +25,7 @@ export type Analytic = ReturnType<typeof useAnalytic>;
 
 /** All that the editor's panes share: the parts, what is wrong with them, and their edits. */
 export function useAnalytic(editing: Editing, catalog: Catalog) {
-  const { draft, proposal, saving } = editing;
+  const { draft, proposal } = editing;
   const shelf = useItems().filter(({ kind }) => kind !== "analytics");
   const status = useItemStatus("analytics", editing.item?.name);
   const converted = useConverted(proposal);
@@ -34,8 +34,10 @@ export function useAnalytic(editing: Editing, catalog: Catalog) {
   const parts = partsOf(settings, shelf, draft.placed);
   const hasOwnParts = parts.some((part) => part.settings);
   const validation = useValidation(proposal, hasOwnParts);
-  const [selectedId, select] = useState<string>();
-  const selected = parts.find(({ id }) => id === selectedId);
+  // `firstId` outlasts a new name, so that the form stays and keeps the focus.
+  const [selection, setSelection] = useState<{ id?: string; firstId?: string }>({});
+  const select = (id?: string) => setSelection({ id, firstId: id });
+  const selected = parts.find(({ id }) => id === selection.id);
 
   const found = hasOwnParts ? validation.data : undefined;
   const problems: Problem[] =
@@ -44,7 +46,6 @@ export function useAnalytic(editing: Editing, catalog: Catalog) {
 
   function set(next: Settings, placed = draft.placed) {
     editing.edit({ settings: next, placed, isTextNewer: false });
-    saving.reset();
   }
   const update = (part: Part, next: Settings) =>
     set(withPart(settings, part.section, part.name, next));
@@ -96,6 +97,7 @@ export function useAnalytic(editing: Editing, catalog: Catalog) {
     settings,
     parts,
     selected,
+    formKey: selection.firstId,
     select,
     takenNames,
     set,
@@ -126,7 +128,7 @@ export function useAnalytic(editing: Editing, catalog: Catalog) {
       ),
     rename(part: Part, name: string) {
       set(renamed(settings, part, name));
-      select(idOf(part.section, name));
+      setSelection({ ...selection, id: idOf(part.section, name) });
     },
   };
 }

@@ -4,7 +4,7 @@ import { beside, SettingsForm } from "../../forms/SettingsForm";
 import { tableOf } from "../../items/MapOfRows";
 import { Button, Dialog, Field, Loading, Notice, ProblemNotice, plural, RowsTable } from "../../ui";
 import { FieldsTable } from "./FieldsTable";
-import type { StepProps } from "./parts";
+import { type StepProps, stepOf } from "./parts";
 import type { Sampling } from "./useSample";
 
 const ORIGINS = {
@@ -54,9 +54,11 @@ export function SchemaStep({
           </Button>
         </div>
       </div>
-      {beside(problems, options).map((problem) => (
-        <ProblemNotice key={problem.message} problem={problem} />
-      ))}
+      {beside(problems, options)
+        .filter(({ key }) => stepOf({ key: String(key[0]) }) !== "Key fields")
+        .map((problem) => (
+          <ProblemNotice key={problem.message} problem={problem} />
+        ))}
       {dropped && <Notice tone="warn">Some rows are rejected. The first: {dropped.reason}</Notice>}
       <div className="schema">
         <div className="stack">

@@ -3,7 +3,7 @@ import { useEffect, useRef } from "react";
 import { useNavigate, useSearchParams } from "react-router";
 import { problemOf } from "../../api/client";
 import { upload } from "../../api/resources";
-import { changed } from "../../forms/values";
+import { changed, without } from "../../forms/values";
 import { NOUNS } from "../../items/names";
 import { Opened, type Opening } from "../../items/Opened";
 import { DiscardButton, SaveFailure } from "../../items/SaveState";
@@ -15,7 +15,7 @@ import { KeysStep } from "./KeysStep";
 import { IntervalStep, SaveStep } from "./LastSteps";
 import { STEPS, settingsAt } from "./parts";
 import { SchemaStep } from "./SchemaStep";
-import { useSample } from "./useSample";
+import { derive, useSample } from "./useSample";
 import "./wizard.css";
 
 export default function WizardPage({ kind }: { kind: "feeds" | "sources" }) {
@@ -55,10 +55,8 @@ function Wizard({ kind, catalog, item }: Opening & { kind: "feeds" | "sources" }
   const finishing = useMutation({
     async mutationFn() {
       // What was confirmed is written down, so that other data cannot make it another guess.
-      const derived = Object.entries(item ? {} : (sample.data?.derived ?? {})).filter(
-        ([key]) => !(key in draft.settings),
-      );
-      let settings = changed(draft.settings, Object.fromEntries(derived));
+      const derived = item ? {} : await derive(editing);
+      let settings = changed(draft.settings, without(derived, Object.keys(draft.settings)));
       if (draft.pasted && kind === "feeds") {
         const file = await upload(
           `samples/${draft.name}-${Date.now().toString(36)}.sample`,

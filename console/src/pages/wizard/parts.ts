@@ -9,8 +9,8 @@ export const STEPS = ["Connection", "Schema", "Key fields", "Interval", "Save"] 
 export type Step = (typeof STEPS)[number];
 
 export const KEY_GROUPS = {
-  Location: { first: ["x", "y", "geometry"], more: ["z", "crs", "radius"] },
-  Time: { first: ["time", "end_time", "time_format"], more: ["time_zone", "max_future"] },
+  Location: { first: ["x", "y", "geometry", "crs"], more: ["z", "radius"] },
+  Time: { first: ["time_format", "time_zone", "time", "end_time"], more: ["max_future"] },
   Identity: { first: ["track", "id"], more: [] },
 };
 const KEYS = Object.values(KEY_GROUPS).flatMap(({ first, more }) => [...first, ...more]);

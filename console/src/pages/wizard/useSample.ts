@@ -1,20 +1,27 @@
 import { keepPreviousData, useQuery } from "@tanstack/react-query";
 import { useRef } from "react";
 import { api, problemOf, reply } from "../../api/client";
-import { without } from "../../forms/values";
+import { type Settings, without } from "../../forms/values";
 import { type Editing, useSettled } from "../../items/useEditing";
 
+const requestOf = ({ kind, item, draft }: Editing) => ({
+  kind,
+  name: item?.name,
+  settings: without(draft.settings, ["summary"]),
+  pasted: draft.pasted,
+});
+
+/** What the data gives for the settings that are left out. Nothing, if it cannot be read. */
+export const derive = (editing: Editing): Promise<Settings> =>
+  reply(api.POST("/api/drafts/sample", { body: requestOf(editing) })).then(
+    ({ derived }) => derived,
+    () => ({}),
+  );
+
 /** Some of an input's data, read again after each change to how it is read. */
-export function useSample({ kind, item, draft }: Editing, enabled: boolean) {
-  const asked = useSettled({
-    kind,
-    name: item?.name,
-    settings: without(draft.settings, ["summary"]),
-    pasted: draft.pasted,
-    enabled,
-  });
+export function useSample(editing: Editing, enabled: boolean) {
+  const { isWanted, ...body } = useSettled({ ...requestOf(editing), isWanted: enabled });
   const isFresh = useRef(false);
-  const { enabled: isWanted, ...body } = asked;
   const query = useQuery({
     queryKey: ["sample", body],
     queryFn({ signal }) {

@@ -1,0 +1,233 @@
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.console.fleet import YARD, await_running, choose, drive_in, press, saved, setting
+from tests.serving import write_items
+
+KEYS = {"track": "van", "time": "time", "x": "lon", "y": "lat"}
+CHAIN = """\
+# Kept for the night shift.
+sources:
+  trips: {type: file, path: ../data/trips.json, track: van}
+steps:
+  fast:
+    tool: filter_by_expression
+    where: speed > 10  # km/h
+  calm: {tool: control_event_volume, per: 1 min}
+outputs:
+  out: {type: file, path: ../data/NAME.csv}
+"""
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workspace")
+    write_items(
+        folder,
+        feeds={"vans": {"type": "http", **KEYS, "sample": drive_in("sampled")}},
+        sources={"yards": {"type": "file", "path": "../data/yard.geojson"}},
+    )
+    (folder / "data").mkdir()
+    (folder / "data/yard.geojson").write_text(YARD)
+    (folder / "data/trips.json").write_text(json.dumps(drive_in("a") + drive_in("b")))
+    return folder
+
+
+@pytest.fixture
+def chain(request, page, server):
+    """The name of a batch analytic of the test's own, which is open in the editor."""
+    name = request.node.name[5:45]
+    put(server, name, CHAIN.replace("NAME", name))
+    page.goto(f"/analytics/{name}")
+    expect(node(page, "fast")).to_be_visible()
+    return name
+
+
+def put(server, name, text):
+    server.client.put(f"/api/analytics/{name}", json={"text": text}).raise_for_status()
+
+
+def node(page, name):
+    return page.locator(".part").filter(has=page.get_by_text(name, exact=True))
+
+
+def tab(page, name):
+    page.get_by_role("tab", name=name).click()
+
+
+def save(page, button="Save"):
+    press(page, button)
+    expect(page.get_by_text("Unsaved edits", exact=True)).to_be_hidden()
+
+
+def test_an_enter_analytic_is_built_previewed_and_watched(page, server):
+    page.goto("/analytics/new")
+    press(page, "Add input")
+    choose(page, "vans")
+    press(page, "Add step")
+    choose(page, "Filter by geometry")
+    expect(node(page, "filter_by_geometry")).to_contain_text("with")
+    setting(page, "With").select_option("yards")
+    setting(page, "Relation").select_option("enter")
+    setting(page, "Node name").fill("arrivals")
+    page.keyboard.press("Enter")
+    press(page, "Add step")
+    choose(page, "Select fields")
+    for field in ("van", "speed"):
+        page.get_by_role("combobox", name="Keep", exact=True).select_option(field)
+    press(page, "Add output")
+    choose(page, "File")
+    setting(page, "Path").fill("../data/arrivals.csv")
+
+    press(page, "Preview")
+    expect(node(page, "vans")).to_contain_text("2 rows in preview")
+    expect(page.get_by_role("table", name="Rows of file")).to_have_text("vanspeedsampled12.5")
+    assert not (server.folder / "data/arrivals.csv").exists()
+    press(page, "Preview")
+
+    setting(page, "Name of the analytic").fill("arrivals")
+    save(page, "Save and start")
+    await_running(server, "arrivals")
+    node(page, "arrivals").click()
+    expect(page.get_by_text("They show here as they pass")).to_be_visible()
+    server.client.post("/ingest/vans", json=drive_in("<b>van-7</b>")).raise_for_status()
+    expect(page.get_by_role("table", name="Rows of arrivals")).to_contain_text("<b>van-7</b>")
+    expect(page.get_by_label("Rows of arrivals on a map").first).to_be_visible()
+    expect(node(page, "vans")).to_contain_text("/s · 2 rows")
+    press(page, "Stop arrivals")
+
+
+def test_a_scheduled_analytic_shows_its_runs(page, server, chain):
+    tab(page, "Schedule")
+    page.get_by_label("At times of day").check()
+    upcoming = page.get_by_role("region", name="Next runs").get_by_role("listitem")
+    expect(upcoming).to_contain_text(["08:00:00"] * 5)
+    page.get_by_label("At an interval").check()
+    setting(page, "Every").fill("5")
+    setting(page, "Unit of Every").select_option("s")
+    save(page)
+
+    history = page.get_by_role("region", name="Run history")
+    expect(history).to_contain_text("4 read, 2 written")
+    press(page, f"Stop {chain}")
+    assert len((server.folder / f"data/{chain}.csv").read_text().splitlines()) == 3
+
+
+def test_the_form_and_the_yaml_follow_each_other(page, server, chain, allowed):
+    allowed.append("status of 422")
+    node(page, "fast").click()
+    setting(page, "Where").fill("sped > 20")
+    expect(node(page, "fast")).to_contain_text("sped")
+    setting(page, "Where").fill(" > 20")
+    page.keyboard.press("Home")
+    setting(page, "Insert a field into Where").select_option("speed")
+    tab(page, "YAML")
+    yaml = page.get_by_role("textbox", name="YAML")
+    edited = CHAIN.replace("NAME", chain).replace("> 10", "> 20")
+    expect(yaml).to_have_value(edited)
+
+    yaml.fill(edited + "  broken: [")
+    tab(page, "Settings")
+    expect(page.get_by_text("Mend the YAML first")).to_be_visible()
+    expect(setting(page, "Where")).to_be_disabled()
+    tab(page, "YAML")
+    yaml.fill(edited.replace("calm:", "quiet:"))
+    node(page, "quiet").click()
+    tab(page, "Settings")
+    setting(page, "Per").fill("3")
+    save(page)
+    expected = edited.replace("calm:", "quiet:").replace("1 min", "3 min")
+    assert saved(server, "analytics", chain)["text"] == expected
+
+
+def test_renaming_removing_and_dragging_keep_the_wiring(page, server, chain):
+    node(page, "trips").click()
+    setting(page, "Node name").fill("journeys")
+    node(page, "fast").click()
+    press(page, "Remove fast")
+    save(page)
+    settings = saved(server, "analytics", chain)["settings"]
+    assert settings["steps"] == {
+        "calm": {"tool": "control_event_volume", "per": "1 min", "from": "journeys"}
+    }
+    assert settings["outputs"]["out"]["from"] == "calm"
+
+    dot = '.react-flow__handle.{}[data-nodeid="{}"]'.format
+    page.drag_and_drop(dot("source", "sources/journeys"), dot("target", "outputs/out"), steps=4)
+    expect(setting(page, "From")).to_have_value("journeys")
+
+
+def test_edits_outlast_failed_saves_reloads_and_other_pages(page, server, chain, allowed):
+    allowed += ["status of 422", "ERR_CONNECTION_REFUSED"]
+    node(page, "fast").click()
+    setting(page, "Where").fill("speed >")
+    press(page, "Save")
+    expect(page.get_by_text("Not saved.")).to_be_visible()
+    setting(page, "Where").fill("speed > 99")
+
+    page.route("**/api/**", lambda route: route.abort("connectionrefused"))
+    press(page, "Save")
+    expect(page.get_by_text("Not saved. The server cannot be reached")).to_be_visible()
+    expect(page.get_by_text("The connection to the server is lost")).to_be_visible()
+    page.unroute("**/api/**")
+    expect(page.get_by_text("The connection to the server is lost")).to_be_hidden()
+
+    page.get_by_role("link", name="Analytics").click()
+    expect(page.get_by_role("row", name=chain)).to_contain_text("Unsaved edits")
+    page.reload()
+    page.get_by_role("link", name=chain).click()
+    save(page)
+    assert saved(server, "analytics", chain)["settings"]["steps"]["fast"]["where"] == "speed > 99"
+
+
+def test_two_peoples_changes_are_combined(page, server, chain, allowed):
+    allowed.append("status of 409")
+    node(page, "fast").click()
+    setting(page, "Where").fill("speed > 50")
+    theirs = CHAIN.replace("NAME", chain).replace("1 min", "9 min").replace("night", "day")
+    put(server, chain, theirs)
+    press(page, "Save")
+    expect(page.get_by_role("region", name="Saved by them")).to_contain_text("9 min")
+    assert saved(server, "analytics", chain)["text"] == theirs
+
+    press(page, "Combine both")
+    save(page)
+    assert saved(server, "analytics", chain)["text"] == theirs.replace("> 10", "> 50")
+
+
+def test_edits_outlast_a_deletion(page, server, chain, allowed):
+    allowed += ["status of 404", "status of 409"]
+    setting(page, "Summary").fill("Mine")
+    server.client.delete(f"/api/analytics/{chain}").raise_for_status()
+    page.reload()
+    press(page, "Save")
+    save(page, "Save it again")
+    assert saved(server, "analytics", chain)["settings"]["summary"] == "Mine"
+
+
+def test_every_component_has_a_form_with_all_its_settings(page, server):
+    catalog = server.client.get("/api/components").json()
+    # A tool that the console has never heard of.
+    knob = {"type": "string", "format": "distance", "description": "How far to `wobble`."}
+    settings = {"properties": {"reach": knob}, "required": ["reach"]}
+    catalog["steps"].append({**catalog["steps"][0], "name": "wobble", "settings": settings})
+    page.route("**/api/components", lambda route: route.fulfill(json=catalog))
+    page.goto("/analytics/new")
+    tab(page, "YAML")
+    yaml = page.get_by_role("textbox", name="YAML")
+    for section in ("feeds", "sources", "outputs", "steps"):
+        selector = "tool" if section == "steps" else "type"
+        parts = {each["name"]: {selector: each["name"]} for each in catalog[section]}
+        yaml.fill(json.dumps({section: parts}))
+        tab(page, "Settings")
+        for each in catalog[section]:
+            page.locator(f'[data-id="{section}/{each["name"]}"] .part').dispatch_event("click")
+            expect(setting(page, "Node name")).to_have_value(each["name"])
+            controls = page.locator(".form > :is(.field, :has(> .group)):not(.group *, .field *)")
+            assert controls.count() == len(each["settings"]["properties"]), each["name"]
+        if section != "steps":
+            tab(page, "YAML")
+    expect(page.get_by_text("How far to wobble.")).to_be_visible()
+    expect(setting(page, "Unit of Reach")).to_have_value("m")

@@ -1,0 +1,135 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.console.fleet import YARD, choose, drive_in, name_and_save, press, saved, setting
+from tests.serving import eventually
+
+HTML = "<img src=x onerror=alert(1)>"
+PASTED = f"""unit;seen;lng;lat;load;note
+A1;01/06/2026 08:00:00;9.99;53.55;12;{HTML}
+A2;01/06/2026 08:00:05;10.01;53.56;n/a?;fine
+"""
+
+
+@pytest.fixture
+def tracker():
+    """The address of a fleet's API, which wants the key `open-sesame`."""
+
+    class Positions(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_allowed = self.headers["Authorization"] == "Bearer open-sesame"
+            body = json.dumps({"data": {"vans": drive_in("van-1")}}).encode()
+            self.send_response(200 if is_allowed else 401)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Positions) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/positions"
+        server.shutdown()
+
+
+def test_a_feed_is_made_from_a_pasted_sample(page, server):
+    page.goto("/feeds/new")
+    choose(page, "Receive by HTTP")
+    press(page, "Next")
+    setting(page, "Sample").fill(PASTED)
+    press(page, "Use this sample")
+
+    expect(page.get_by_role("table", name="Fields")).to_contain_text(HTML)
+    assert not page.locator("main img").count()
+    setting(page, "Type of load").select_option("float")
+    expect(page.get_by_text("load loses 1 value")).to_be_visible()
+    setting(page, "Rename unit to").fill("van")
+    setting(page, "Use note").uncheck()
+    press(page, "Next")
+
+    # The day and the month could be swapped, so the wizard has to ask.
+    setting(page, "Date format").fill("dd/MM/yyyy HH:mm:ss")
+    setting(page, "Track id").select_option("van")
+    expect(page.get_by_text("2 of 2 sample rows with a position")).to_be_visible()
+    expect(page.get_by_label("The sample on a map").first).to_be_visible()
+    press(page, "Next")
+    expect(page.get_by_text("needs no polling interval")).to_be_visible()
+    name_and_save(page, "pasted")
+
+    settings = saved(server, "feeds", "pasted")["settings"]
+    assert settings["fields"] == {"load": "float", "unit": {"rename": "van"}, "note": "drop"}
+    assert (settings["x"], settings["y"], settings["delimiter"]) == ("lng", "lat", ";")
+    assert server.client.post("/ingest/pasted", content=PASTED).json()["accepted"] == 2
+
+
+def test_a_feed_is_made_from_a_polled_address_and_then_edited(page, server, tracker):
+    page.goto("/feeds/new")
+    choose(page, "Poll an address")
+    setting(page, "Address").fill(tracker)
+    press(page, "Next")
+    expect(page.get_by_role("main")).to_contain_text("401")
+    page.get_by_text("Sign-in", exact=True).click()
+    setting(page, "Token").fill("open-sesame")
+    press(page, "Test connection")
+    expect(page.get_by_text("The connection works")).to_be_visible()
+    press(page, "Next")
+    expect(page.get_by_role("table", name="Sample rows")).to_contain_text("van-1")
+    press(page, "4 Interval")
+    setting(page, "Every").fill("2")
+    setting(page, "Unit of Every").select_option("min")
+    name_and_save(page, "polled")
+
+    item = saved(server, "feeds", "polled")
+    assert (item["settings"]["every"], item["settings"]["root"]) == ("2 min", "data.vans")
+    file = server.folder / "feeds/polled.yaml"
+    assert "open-sesame" not in file.read_text()
+    eventually(lambda: saved(server, "feeds", "polled")["status"]["feeds"]["polled"]["accepted"])
+
+    file.write_text(f"# Ask Kim before changing this.\n{file.read_text()}")
+    page.goto("/feeds/polled?step=4")
+    setting(page, "Every").fill("5")
+    press(page, "Save")
+    press(page, "Stop polled")
+    expect(page.get_by_role("row", name="polled")).to_contain_text("Stopped")
+    assert saved(server, "feeds", "polled")["settings"] == item["settings"] | {"every": "5 min"}
+    assert file.read_text().startswith("# Ask Kim")
+
+
+def test_a_schema_is_typed_where_no_sample_comes(page, server):
+    page.goto("/feeds/new")
+    choose(page, "Receive by HTTP")
+    press(page, "Next")
+    for name, kind in {"badge": "text", "east": "float", "north": "float"}.items():
+        setting(page, "Name of a new field").fill(name)
+        page.keyboard.press("Enter")
+        setting(page, f"Type of {name}").select_option(kind)
+    press(page, "Next")
+    for label, field in {"X (longitude)": "east", "Y (latitude)": "north"}.items():
+        page.get_by_role("combobox", name=label).select_option(field)
+    name_and_save(page, "typed")
+
+    assert saved(server, "feeds", "typed")["settings"] == {
+        "type": "http",
+        "fields": {"badge": "text", "east": "float", "north": "float"},
+        "x": "east",
+        "y": "north",
+    }
+
+
+def test_a_source_is_made_from_an_upload_and_then_deleted(page, server):
+    page.goto("/sources/new")
+    choose(page, "File")
+    file = {"name": "my yard.geojson", "mimeType": "application/json", "buffer": YARD.encode()}
+    page.locator("input[type=file]").set_input_files(file)
+    expect(setting(page, "Path")).to_have_value("../data/my yard.geojson")
+    press(page, "Next")
+    expect(page.get_by_role("table", name="Sample rows")).to_contain_text("Yard")
+    name_and_save(page, "yards")
+    assert saved(server, "sources", "yards")["status"]["state"] == "ready"
+
+    press(page, "Delete yards")
+    press(page, "Delete")
+    expect(page.get_by_text("No sources yet")).to_be_visible()
+    assert not list((server.folder / "sources").iterdir())
