@@ -11,10 +11,13 @@ import pytest
 from tests.harness import column, van
 from tests.schedules.support import NEW_ROWS
 from wakeline.analytic.definition import Definition
+from wakeline.analytic.resending import resend_undelivered
+from wakeline.analytic.undelivered import Choice
 from wakeline.connectors.file.run_files import RunFiles
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.core.occasion import iso, parse_time
 from wakeline.core.units import SECOND, to_datetime
+from wakeline.store.checkpoints import state_folder
 from wakeline.workspace.status import Problem
 
 FILE = {"type": "file", "path": "../out.jsonl"}
@@ -160,6 +163,21 @@ def test_dated_files_get_their_own_runs_rows(folder, monkeypatch, impatient):
     assert dated(folder, "csv") == {"15/a": [0, 1], "16/a": [2], "17/a": [3]}
     assert dated(folder, "parquet") == {"15/a": [0], "15/a_2": [1], "16/a": [2], "17/a": [3]}
     assert not [*folder.root.glob(".wakeline/analytics/job/outputs/*/run_*")]
+
+
+def test_resending_begins_no_dated_file(folder, monkeypatch, impatient):
+    def fail(*_):
+        raise RunError("The disk is away.")
+
+    folder.write(outputs=DATED)
+    folder.store(van(0, v=0))
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFiles, "append", fail)
+        with pytest.raises(RunError, match="The disk is away"):
+            folder.run(0)
+    resend_undelivered(folder.file, state_folder(folder.file, None), Choice())
+    assert dated(folder, "csv") == dated(folder, "parquet") == {"15/a": [0]}
+    assert len([*folder.root.rglob("*.csv")]) == 1
 
 
 # Ends the process once a method has returned for the first time.

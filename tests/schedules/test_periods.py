@@ -14,6 +14,10 @@ from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Occasion, parse_time
 
 DAY = 86_400
+CUT_OFFS = [
+    "wakeline.analytic.running.record_success",
+    "wakeline.connectors.layer.storing.BatchWriter.publish",
+]
 DAILY = {"at": "00:30", "time_zone": "Europe/Berlin"}
 
 
@@ -60,6 +64,32 @@ def test_alerts_of_missed_periods_are_sent_once(folder, receiver, impatient):
     receiver.come_up()
     folder.run(after_day(5))
     assert column(receiver.received(), "v") == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("cut_off", CUT_OFFS)
+def test_a_run_that_is_cut_off_as_it_publishes_adds_no_row_twice(
+    folder, postgis, receiver, monkeypatch, cut_off
+):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    table = f"cut_{len(cut_off)}"
+    outputs = {
+        "table": {"type": "postgres", "url": postgis, "table": table, "write": "append"},
+        "layer": {"type": "layer", "name": "days", "write": "append"},
+        "hook": {"type": "webhook", "url": receiver.url},
+    }
+    folder.write(schedule=DAILY, sources=days(*range(9)), outputs=outputs)
+    folder.run(after_day(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(cut_off, die)
+        with pytest.raises(KeyboardInterrupt):
+            folder.run(after_day(1))
+    folder.run(after_day(3))
+    with psycopg.connect(postgis) as connection:
+        in_table = [v for (v,) in connection.execute(f"SELECT v FROM {table} ORDER BY t")]
+    sent = column(receiver.received(), "v")
+    assert in_table == sent == folder.layer("days")["v"].to_list() == [0, 1, 2, 3]
 
 
 def test_a_rerun_corrects_its_period_in_a_table(folder, postgis):

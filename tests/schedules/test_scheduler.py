@@ -50,7 +50,21 @@ def test_after_a_crash_one_run_covers_all_that_was_missed(server):
     server.wait(0)
     assert minutes(server) == [5, 400 * 1440 + 5]
     assert server.states() == ["failed", "succeeded"]
-    assert "missed from 2026-01-15T12:10:00Z" in server.history.list("job", 1)[0].cause
+    assert "missed from 2026-01-15T12:05:00Z" in server.history.list("job", 1)[0].cause
+
+
+def test_a_run_that_a_crash_cut_off_is_due_again_unless_a_user_started_it(server):
+    server.scheduler.set("job", EVERY_5_MIN)
+    server.wait(300)
+    server.crash(down_for=60)
+    server.scheduler.set("job", EVERY_5_MIN)
+    server.wait(0)
+    server.scheduler.finished("job", None, None)
+    server.scheduler.run_now("job", at=to_instant(START))
+    server.crash(down_for=60)
+    server.scheduler.set("job", EVERY_5_MIN)
+    server.wait(0)
+    assert minutes(server) == [5, 5, 0]
 
 
 def test_a_pause_or_another_schedule_is_no_downtime(server):

@@ -1,18 +1,21 @@
 """Runs a batch analytic, so that its outputs get every row or stay as they were."""
 
 import secrets
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from wakeline.analytic.past_runs import begin_publishing
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.setup import Setup
 from wakeline.core.errors import RunError
-from wakeline.core.output import Writer
+from wakeline.core.output import Ticket, Writer
 from wakeline.core.schema import Schema
 from wakeline.engine.batch import blaming, publish, run_batch, write
 from wakeline.engine.outcome import REJECTED, Counts
+from wakeline.store.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from wakeline.analytic.cluster_run import Cluster
@@ -54,9 +57,20 @@ def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
             _fail(rejected, "sources", all_rejected[0])
         if counts.rejected > at_start.dropped and counts.is_all_rejected:
             _fail(rejected)
+        if setup.definition.looks_back and not setup.definition.occasion.is_rerun:
+            _hand_out_tickets(setup, writers)
         publish(writers, partial(cluster.publish, graph) if cluster else None)
         on_failure.pop_all()
     return counts
+
+
+def _hand_out_tickets(setup: Setup, writers: Mapping[str, Writer]) -> None:
+    """Outputs are published one by one, so a run that is cut off then must be finished later."""
+    if adding := [name for name, output in setup.outputs.items() if output.adds_up]:
+        with closing(Checkpoints(setup.folder)) as store:
+            number = begin_publishing(store.database, setup.definition.occasion.run_time)
+        for name in adding:
+            writers[name].ticket = Ticket(f"runs of {store.identity}/{name}", number)
 
 
 def _writer(setup: Setup, name: str, schema: Schema) -> Writer:

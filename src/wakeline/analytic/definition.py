@@ -132,6 +132,10 @@ class Definition:
         section = "feeds" if name in self.feeds else "sources" if name in self.sources else "steps"
         return section, name
 
+    def is_dated(self, key: KeyPath) -> bool:
+        """Whether a run's time stands in the source or output that a key belongs to."""
+        return any(each[:2] == key[:2] for each in self._dated)
+
     def place_of(self, key: KeyPath) -> str:
         for where, file in self.borrowed.items():
             if key[:2] == where:
@@ -170,7 +174,7 @@ class Definition:
     def _carry_over(self, written: Mapping[str, Any]) -> None:
         self.occasion = replace(self.occasion, carries_state=True)
         for name, output in self.outputs.items():
-            is_dated = any(key[:2] == ("outputs", name) for key in self._dated)
+            is_dated = self.is_dated(("outputs", name))
             as_of: Any = partial(self._item, "outputs", written[name], self.folder)
             self.outputs[name] = output.across_runs(as_of if is_dated else None, self.occasion)
 

@@ -1,13 +1,16 @@
 """The times of an analytic's successful runs. They are kept with its state."""
 
-from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from wakeline.core.occasion import Occasion
-from wakeline.store.checkpoints import FORMAT_VERSION, STATE_FILE
+from wakeline.core.units import wall_time
+from wakeline.store.checkpoints import shared_database
 from wakeline.store.database import Database
 
 _TABLE = "CREATE TABLE IF NOT EXISTS successes (run_time INTEGER PRIMARY KEY)"
+# The run that has begun to publish, until it has succeeded.
+_PUBLISHING = "CREATE TABLE IF NOT EXISTS publishing (run_time INTEGER, number INTEGER)"
 _AROUND = """
     SELECT max(run_time) FILTER (WHERE run_time < ?1), count(*) FILTER (WHERE run_time >= ?1)
     FROM successes"""
@@ -20,11 +23,29 @@ _MOST_KEPT = 10_000
 
 def occasion_at(run_time: int, folder: Path, *, is_rerun: bool) -> Occasion:
     """It waits for no run, and makes no folder."""
-    path = folder / STATE_FILE
-    with closing(Database(path if path.exists() else None, FORMAT_VERSION)) as database:
-        has_any = database.run("SELECT 1 FROM sqlite_master WHERE name = 'successes'")
-        ((previous, later),) = database.run(_AROUND, run_time) if has_any else [(None, 0)]
+    ((previous, later),) = _ask(folder, "successes", _AROUND, run_time) or [(None, 0)]
     return Occasion(run_time, previous, is_rerun or later > 0)
+
+
+def last_success(folder: Path) -> Occasion | None:
+    found = _ask(folder, "successes", "SELECT * FROM successes ORDER BY run_time DESC LIMIT 2")
+    return Occasion(*(time for (time,) in found)) if found else None
+
+
+def half_published(folder: Path) -> int | None:
+    """The time of a run whose rows may have reached some outputs, though it did not succeed."""
+    found = _ask(folder, "publishing", "SELECT run_time FROM publishing")
+    return next((time for (time,) in found), None)
+
+
+def begin_publishing(database: Database, run_time: int) -> int:
+    """Gives a number for this run, the same on each attempt."""
+    with database.transaction():
+        database.run(_PUBLISHING)
+        database.run("DELETE FROM publishing WHERE run_time != ?", run_time)
+        if not database.run("SELECT 1 FROM publishing"):
+            database.run("INSERT INTO publishing VALUES (?, ?)", run_time, wall_time())
+        return int(database.run("SELECT number FROM publishing")[0][0])
 
 
 def record_success(database: Database, occasion: Occasion) -> None:
@@ -35,3 +56,14 @@ def record_success(database: Database, occasion: Occasion) -> None:
     # A run that knew of none before it was the first, or was started afresh.
     database.run(_TRIM, 0 if occasion.previous_run_time is None else _MOST_KEPT)
     database.run("REPLACE INTO successes VALUES (?)", occasion.run_time)
+    database.run("DROP TABLE IF EXISTS publishing")
+
+
+def forget_runs(database: Database) -> None:
+    for table in ("successes", "publishing"):
+        database.run(f"DROP TABLE IF EXISTS {table}")
+
+
+def _ask(folder: Path, table: str, query: str, *values: int) -> list[Any]:
+    with shared_database(folder) as database:
+        return database.run(query, *values) if database.has_table(table) else []

@@ -7,14 +7,16 @@ from pathlib import Path
 import polars as pl
 
 from wakeline.analytic.definition import Definition
+from wakeline.analytic.past_runs import last_success
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.undelivered import Choice, chosen_queues, rejected, shared_database
+from wakeline.analytic.undelivered import Choice, chosen_queues, rejected
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, RunError, suggest, under
 from wakeline.core.output import Output
+from wakeline.core.units import wall_time
 from wakeline.engine.delivery import Outbox
-from wakeline.store.checkpoints import Checkpoints
+from wakeline.store.checkpoints import Checkpoints, shared_database
 from wakeline.store.database import Database
 from wakeline.store.mailbox import Mailbox
 from wakeline.store.queues import REASON, ROW_ID
@@ -33,7 +35,9 @@ def resend_undelivered(file: Path, folder: Path, choice: Choice) -> str:
             return f"Queued again: {again:,}. The analytic is running, and will send them."
         with closing(store):
             refused = -sum(queue.count_undelivered() for queue in queues)
-            _deliver(Definition(file), list(waiting), store, folder)
+            # A run of its own would begin a dated file.
+            definition = Definition(file, occasion=last_success(folder))
+            _deliver(definition, list(waiting), store, folder)
             refused += sum(queue.count_undelivered() for queue in queues)
             left = sum(queue.standing().queued for queue in queues)
     delivered = sum(waiting.values()) - refused - left
@@ -91,6 +95,9 @@ def _deliver(definition: Definition, names: list[str], store: Checkpoints, folde
         outbox = Outbox(outputs, store, folder, Alarms(), mask, has_every_output=False)
         with closing(outbox):
             outbox.open({})
+            if not definition.is_live:
+                # A run's file is complete only once its output knows that no more rows come.
+                outbox.deliver(wall_time())
             outbox.finish(is_final=True)
 
 

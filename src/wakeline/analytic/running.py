@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +11,7 @@ from typing import Any
 from wakeline.analytic.batch_run import run_to_end
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import Draft
-from wakeline.analytic.past_runs import occasion_at, record_success
+from wakeline.analytic.past_runs import half_published, occasion_at, record_success
 from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.setup import Setup
@@ -19,9 +19,10 @@ from wakeline.analytic.timing import first_missed
 from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.errors import ConfigError, under
+from wakeline.core.folders import LAYERS, root_of
 from wakeline.core.occasion import Occasion, iso, parse_time
 from wakeline.core.output import Output, StillQueuedError
-from wakeline.core.units import wall_time
+from wakeline.core.units import to_datetime, wall_time
 from wakeline.engine.outcome import Counts
 from wakeline.store.checkpoints import Checkpoints, state_folder
 
@@ -52,6 +53,12 @@ def run(
     kept_in = state_folder(given.file.path if isinstance(given, Draft) else Path("analytic"), state)
     with under("--at"):
         time = wall_time() if at is None else parse_time(at)
+    cut_off = None if fresh or dry_run or rerun else half_published(kept_in)
+    if cut_off is not None and cut_off < time and _is_plain_batch(Definition(given)):
+        # Else this run would cover that one's period again, for the outputs that have it.
+        log.warning("The run of %s was cut off as it wrote, so it is finished first.", iso(cut_off))
+        with suppress(StillQueuedError):
+            run(given, state=state, cluster=cluster, at=to_datetime(cut_off))
     occasion = Occasion(time, None, rerun) if fresh else occasion_at(time, kept_in, is_rerun=rerun)
     definition = Definition(given, occasion=occasion)
     with ExitStack() as stack:
@@ -60,7 +67,8 @@ def run(
         folder = kept_in
         if dry_run:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="wakeline-")))
-        outputs = _outputs(definition, dry_run=dry_run)
+        printers = {name: StdoutOutput() for name in definition.outputs}
+        outputs = printers if dry_run else starting_outputs(definition)
         rejected = RejectedRows(None if dry_run else folder, definition.variables.mask)
         setup = Setup(definition, outputs, folder, dry_run, rejected, reporter, cluster)
         if definition.is_live:
@@ -96,13 +104,20 @@ def _check_call(definition: Definition, given: Mapping[str, object], *, rerun: b
             raise ConfigError(message, hint=f"Leave out --{option}.")
 
 
-def _outputs(definition: Definition, *, dry_run: bool) -> Mapping[str, Output]:
+def _is_plain_batch(definition: Definition) -> bool:
+    return definition.looks_back and not (definition.is_live or definition.growing)
+
+
+def starting_outputs(definition: Definition) -> Mapping[str, Output]:
+    """Told that a run begins, and so ready to be written to."""
     outputs = Wiring(definition).destinations
-    if dry_run:
-        return {name: StdoutOutput() for name in outputs}
     for name, output in outputs.items():
         with under("outputs", name):
             output.starting(definition.path, outputs.values())
+    if definition.path and (layers := root_of(definition.folder) / LAYERS).is_dir():
+        from wakeline.connectors.layer.output import give_up_other_layers
+
+        give_up_other_layers(layers, definition.path, outputs.values())
     return outputs
 
 

@@ -1,7 +1,7 @@
 """Reads what an analytic has set aside or not yet delivered, also while it runs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from wakeline.core.output import SEQUENCE
 from wakeline.core.schema import Schema, conform
 from wakeline.engine.outcome import REJECTED
 from wakeline.formats.encoders import json_lines
-from wakeline.store.checkpoints import FORMAT_VERSION, STATE_FILE, state_folder
+from wakeline.store.checkpoints import shared_database, state_folder
 from wakeline.store.database import Database
 from wakeline.store.mailbox import Mailbox
 from wakeline.store.queues import REASON, REFUSED_AT, ROW_ID, Batch, Queue, Queues
@@ -65,14 +65,6 @@ def find_state(file: Path, root: Path | None) -> Path:
     if not folder.is_dir() and not file.is_file():
         raise ConfigError(f"There is no file '{file}'.")
     return folder
-
-
-@contextmanager
-def shared_database(folder: Path) -> Iterator[Database]:
-    """The state, without the lock that a running analytic holds. Where there is none, a blank."""
-    path = folder / STATE_FILE
-    with closing(Database(path if path.exists() else None, FORMAT_VERSION)) as database:
-        yield database
 
 
 def chosen_queues(database: Database, choice: Choice) -> list[Queue]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import polars as pl
 from pydantic import Field, JsonValue, PrivateAttr
@@ -67,12 +67,22 @@ class StillQueuedError(RunError):
         )
 
 
+class Ticket(NamedTuple):
+    """Stands for what one scheduled run gives one output, on every attempt."""
+
+    identity: str
+    # It rises from run to run.
+    number: int
+
+
 class Writer(ABC):
     """An output during a batch run: the destination gets every row or stays as it was."""
 
     # Whether `publish` may well fail, and then keeps its rows to send later. Such a writer must
     # keep no other from being published.
     may_fail_late: ClassVar[bool] = False
+    # Set before `finish`. One that adds rows adds none if it has had this ticket before.
+    ticket: Ticket | None = None
 
     @abstractmethod
     def write(self, rows: pl.DataFrame) -> None: ...

@@ -17,8 +17,10 @@ MakeGraph = Callable[[Mapping[str, Schema]], Graph]
 
 class GainedFields:
     def __init__(self, saved: Any) -> None:
-        # By feed: the fields that go by another name, and those that are null until they come.
+        # By feed: the fields that go by another name, those that are null until they come, and
+        # all that it had sent when the steps were last built.
         self.saved: dict[str, Any] = saved or {"renamed": {}, "awaited": {}}
+        self._seen: dict[str, list[str]] = self.saved.setdefault("seen", {})
         self._renamed: dict[str, dict[str, str]] = self.saved["renamed"]
         self._awaited: dict[str, list[str]] = self.saved["awaited"]
 
@@ -39,12 +41,12 @@ class GainedFields:
     def graph(
         self, make: MakeGraph, sent: Mapping[str, Schema], before: Mapping[str, Schema]
     ) -> Graph:
-        """For feeds that have sent their first rows, or new fields, since `before`."""
+        """For feeds that have sent their first rows since `before`, or new fields."""
         first = sent.keys() - before.keys()
         missing: dict[str, NoSuchFieldError] = {}
         while True:
             try:
-                graph = self._with_new_fields(make, sent, before)
+                graph = self._with_new_fields(make, sent)
                 break
             except NoSuchFieldError as error:
                 if not first or error.name in missing:
@@ -54,20 +56,19 @@ class GainedFields:
                     self._awaited.setdefault(feed, []).append(error.name)
         for name, cause in missing.items():
             log.error("No row has had '%s' yet, so it is null for now. %s", name, cause.hint)
+        self._seen |= {feed: list(schema.fields) for feed, schema in sent.items()}
         return graph
 
-    def _with_new_fields(
-        self, make: MakeGraph, sent: Mapping[str, Schema], before: Mapping[str, Schema]
-    ) -> Graph:
+    def _with_new_fields(self, make: MakeGraph, sent: Mapping[str, Schema]) -> Graph:
         """Each new field that a step or output would refuse is named after its feed."""
         try:
             return make(self.schemas(sent))
         except ConfigError:
             gained = [
                 (feed, name)
-                for feed in sent.keys() & before.keys()
+                for feed in sent.keys() & self._seen.keys()
                 for name in sent[feed].fields
-                if name not in before[feed].columns
+                if name not in self._seen[feed]
             ]
             if not gained:
                 raise

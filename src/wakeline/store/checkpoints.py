@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import polars as pl
@@ -35,6 +35,14 @@ def state_folder(file: Path, root: str | Path | None) -> Path:
     if root is None and file.parent.resolve().name == "analytics":
         root = root_of(file.parent) / STATE / "analytics"
     return Path(root or file.parent / STATE) / file.stem
+
+
+@contextmanager
+def shared_database(folder: Path) -> Iterator[Database]:
+    """The state, without the lock that a running analytic holds. Where there is none, a blank."""
+    path = folder / STATE_FILE
+    with closing(Database(path if path.exists() else None, FORMAT_VERSION)) as database:
+        yield database
 
 
 class Checkpoints:

@@ -48,6 +48,7 @@ class HostedFeed:
             self.mailbox = Mailbox(self._log.database)
             self._opened = opened.pop_all()
         self.alarms, self._rate, self._viewing = Alarms(), Rate(), Lock()
+        self.handing_back = Lock()
         self.feed: Feed | Recording | None = None
         # The analytics whose processes are reading now.
         self.reading: Set[str] = frozenset()

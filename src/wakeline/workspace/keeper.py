@@ -8,6 +8,7 @@ from functools import partial
 
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.workspace import messages
+from wakeline.workspace.feed_rejects import hand_back_copies
 from wakeline.workspace.feeds import Feeds
 from wakeline.workspace.messages import Ended, Job
 from wakeline.workspace.process import Process
@@ -19,12 +20,20 @@ from wakeline.workspace.version import Version
 
 log = logging.getLogger(__name__)
 
+# So long may an edit that is not ready keep the last sound version from starting again.
+TRIAL_PATIENCE_S = 30.0
+
 
 @dataclass
 class Attempt:
     version: Version
     process: Process
+    life: str | None
     began: float = field(default_factory=time.monotonic)
+
+    @property
+    def lasted_s(self) -> float:
+        return time.monotonic() - self.began
 
 
 class Keeper:
@@ -39,14 +48,15 @@ class Keeper:
         self.latest: Version | None = None
         self.file_problem: Problem | None = None
         self.sound: Version | None = None
-        self.is_stopped = self.has_ended = False
+        self.is_stopped = False
         self.restarts = 0
         # Why its process last ended, until the next has lasted.
         self.failure: Problem | None = None
         self.trial: Attempt | None = None
         self.live: Attempt | None = None
         self.run: Attempt | None = None
-        self._is_fresh = False
+        # See `Switches.life_of`.
+        self.life: str | None = None
 
     @property
     def in_force(self) -> Version | None:
@@ -78,19 +88,23 @@ class Keeper:
         self.file_problem = None
         if not version.is_like(self.latest):
             self.latest = self.sound if version.is_like(self.sound) else version
-            self.has_ended = self.has_ended and self.latest is self.sound
 
-    def start(self, *, fresh: bool) -> None:
-        self.is_stopped = self.has_ended = False
+    def start(self) -> None:
+        self.is_stopped = False
         for version in self.versions:
             version.try_now()
-        if fresh:
-            self._is_fresh, self.sound = True, None
-            for attempt in filter(None, (self.trial, self.live)):
-                attempt.process.stop()
+
+    def start_anew(self) -> None:
+        """From each feed's end, which what ran so far must not pass."""
+        self.sound = None
+        if self.trial:
+            self.trial.process.stop()
+        if self.live:
+            self.live.process.stop_reading()
+        self.place_readers(anew=True)
 
     def stop(self) -> None:
-        self.is_stopped, self.sound, self.failure, self._is_fresh = True, None, None, False
+        self.is_stopped, self.sound, self.failure = True, None, None
         for attempt in self.attempts:
             attempt.process.stop()
 
@@ -118,44 +132,46 @@ class Keeper:
         self._tend_run()
         self._tend_live()
         self._tend_trial()
-        if not (self.trial or self.is_stopped or self.has_ended) and (version := self._to_try()):
+        if not (self.trial or self.is_stopped) and (version := self._to_try()):
             self.trial = self._spawn(version, None)
 
     def _to_try(self) -> Version | None:
-        latest = self.latest
+        latest, settled = self.latest, self.live.version if self.live else None
         if latest and not latest.definition.is_live:
             # With nothing to fall back on, its runs will show what is wrong.
-            if not (self.sound and (self.live or self.sound.definition.schedule)):
+            before = self.sound.definition if self.sound else None
+            if not (self.live or (before and (before.is_live or before.schedule))):
                 self.sound = latest
-            return latest if latest is not self.sound and latest.is_due else None
-        running = self.live.version if self.live else None
-        if latest and latest is not running and latest.is_due:
+            settled = self.sound
+        if latest and latest is not settled and latest.is_due:
             return latest
+        return self._fallback
+
+    @property
+    def _fallback(self) -> Version | None:
+        """The last sound version, if it should be running and is not."""
         sound = self.sound
-        return (
-            sound if sound and sound.definition.is_live and not running and sound.is_due else None
-        )
+        is_wanted = sound and sound.definition.is_live and not self.live and sound.is_due
+        return sound if is_wanted else None
 
     def _tend_run(self) -> None:
         if self.run and (ended := self.run.process.ended):
-            if ended.problem:
-                log.error("[%s] The run failed: %s", self.name, ended.problem)
-            else:
-                self._is_fresh = False
             self._scheduler.finished(self.name, ended.counts, ended.problem)
             self.run = None
+            if ended.problem:
+                log.error("[%s] The run failed: %s", self.name, ended.problem)
 
     def _tend_live(self) -> None:
         if not (live := self.live):
             return
         process, version = live.process, live.version
         ended = process.ended
-        if process.progress and not (process.was_stopped and self._is_fresh):
+        if process.progress and live.life == self.life:
             for name, mark in process.progress.done.items():
                 if feed := self._feeds.hosted.get(version.hosted[name]):
                     feed.readers.advance(self.name, mark)
         if process.progress and not process.was_stopped:
-            self.sound, self._is_fresh = version, False
+            self.sound = version
             version.problem, version.is_invalid = None, False
         if not ended:
             return
@@ -163,7 +179,7 @@ class Keeper:
         if process.was_stopped:
             return
         if ended.problem is None:
-            self.has_ended = version is self.latest or self.latest is None
+            version.has_ended = True
             return
         self._failed(live, ended)
         if process.progress:
@@ -189,11 +205,23 @@ class Keeper:
                 self.live.process.stop()
         elif version not in (self.latest, self.sound):
             process.stop()
-        elif process.is_prepared and not process.was_stopped:
-            if self.live:
-                self.live.process.stop()
-            elif not self.run:
-                self._go(trial)
+        elif process.was_stopped:
+            return
+        elif not process.is_prepared:
+            self._make_way(trial)
+        elif self.live:
+            self.live.process.stop()
+        elif not self.run:
+            self._go(trial)
+
+    def _make_way(self, trial: Attempt) -> None:
+        """A trial can wait for a source for ever, and must not keep the other version waiting."""
+        if trial.version is not self.latest:
+            if self.latest and self.latest.problem is None:
+                trial.process.stop()
+        elif self._fallback not in (None, trial.version) and trial.lasted_s > TRIAL_PATIENCE_S:
+            trial.process.stop()
+            trial.version.put_off(Problem(message="It is slow to load its sources."))
 
     def _go(self, trial: Attempt) -> None:
         starts = self._starts(trial.version)
@@ -210,22 +238,21 @@ class Keeper:
         problem = ended.problem or Problem(message="Its process ended.")
         if problem != attempt.version.problem:
             log.error("[%s] %s", self.name, problem)
-        lasted_s = time.monotonic() - attempt.began
-        attempt.version.failed(problem, is_invalid=ended.is_invalid, lasted_s=lasted_s)
+        attempt.version.failed(problem, is_invalid=ended.is_invalid, lasted_s=attempt.lasted_s)
 
     def _spawn(self, version: Version, run: Run | None) -> Attempt:
         names = version.hosted
         logs = {name: self._feeds.path_of(key) for name, key in names.items()}
         unread = {name for name, start in self._starts(version).items() if not start.mark.entry}
         process = Process(
-            Job(version.draft, logs, unread, self._is_fresh, run),
+            Job(version.draft, logs, unread, self.life, run),
             news=partial(self._feeds.news, names),
             resend=partial(self._resend, names),
             changed=self._changed,
         )
-        return Attempt(version, process)
+        return Attempt(version, process, self.life)
 
     def _resend(self, names: dict[str, str], asked: messages.Resend) -> None:
         if not (feed := self._feeds.hosted.get(names[asked.feed])):
             raise RunError("The feed is gone.")
-        feed.resend(asked.records)
+        hand_back_copies(feed, asked.records)

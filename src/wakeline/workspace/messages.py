@@ -25,7 +25,8 @@ class Job:
     logs: Mapping[str, Path]
     # Those that it will read from their first row on.
     unread: Set[str]
-    fresh: bool
+    # See `Switches.life_of`.
+    life: str | None
     run: Run | None
 
 

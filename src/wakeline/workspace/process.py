@@ -83,7 +83,7 @@ class Process:
 
     def join(self) -> None:
         self.stop()
-        self._receiver.join(STOP_PATIENCE_S)
+        self._receiver.join(max((self._kill_at or 0) - time.monotonic(), 0))
         self._process.kill()
         self._receiver.join()
 

@@ -91,7 +91,7 @@ def _state(keeper: Keeper) -> State:
         return "invalid"
     if not version.definition.is_live:
         return "scheduled" if version.definition.schedule else "ready"
-    if keeper.has_ended:
+    if version.has_ended:
         return "ended"
     return "restarting" if version.problem else "starting"
 

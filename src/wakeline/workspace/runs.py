@@ -88,6 +88,10 @@ class RunHistory:
     def set_reached(self, analytic: str, schedule: str, time: int) -> None:
         self._database.run("REPLACE INTO schedules VALUES (?, ?, ?)", analytic, schedule, time)
 
+    def step_back(self, analytic: str, before: int) -> None:
+        statement = "UPDATE schedules SET reached = min(reached, ?) WHERE analytic = ?"
+        self._database.run(statement, before - 1, analytic)
+
     def drop_schedule(self, analytic: str) -> None:
         self._database.run("DELETE FROM schedules WHERE analytic = ?", analytic)
 

@@ -13,12 +13,13 @@ from wakeline.core.errors import WakelineError
 from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import SECOND, to_datetime, wall_time
+from wakeline.core.units import SECOND, to_datetime, to_instant, wall_time
 from wakeline.workspace.errors import ConflictError
 from wakeline.workspace.runs import RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem
 
 _RUNS_JUDGED = 5
+_BY_HAND = "A user started it."
 
 
 class _Waiting(NamedTuple):
@@ -36,9 +37,10 @@ class Scheduler:
         self._history, self._launch, self._clock = history, launch, clock
         self._waiting: dict[str, _Waiting] = {}
         self._running: dict[str, Run] = {}
-        cut_off = Problem(message="The server ended during this run.")
+        # Runs that fail from then on were cut off.
+        self.is_closing = False
         for run in history.unfinished():
-            history.update(run.model_copy(update={"state": "failed", "problem": cut_off}))
+            self._cut_off(run)
 
     def set(self, name: str, schedule: Schedule | None) -> None:
         """A new or edited schedule counts from now, and one that was on goes on where it was."""
@@ -75,14 +77,17 @@ class Scheduler:
         if name in self._running:
             raise ConflictError(f"'{name}' is running already.")
         time = self._clock() if at is None else at
-        run = self._new_run(name, time, "A user started it.", is_rerun=at is not None)
+        run = self._new_run(name, time, _BY_HAND, is_rerun=at is not None)
         return self._start(self._history.add(run), time)
 
     def finished(self, name: str, counts: CountsStatus | None, problem: Problem | None) -> None:
-        if run := self._running.pop(name, None):
+        """After an error, the run has not ended, and this can be called again."""
+        if run := self._running.get(name):
             state, ended = "failed" if problem else "succeeded", to_datetime(self._clock())
             end = {"state": state, "ended": ended, "counts": counts, "problem": problem}
-            self._history.update(run.model_copy(update=end))
+            record = self._cut_off if problem and self.is_closing else self._history.update
+            record(run.model_copy(update=end))
+            del self._running[name]
 
     def running(self, name: str) -> Run | None:
         """Known by the time that `launch` is called."""
@@ -93,6 +98,14 @@ class Scheduler:
 
     def warnings(self, name: str, schedule: Schedule | None) -> list[str]:
         return overruns(self._history, name, schedule, self._clock()) if schedule else []
+
+    def _cut_off(self, run: Run) -> None:
+        """One that was due is due again."""
+        problem = Problem(message="The server ended during this run.")
+        with self._history.transaction():
+            self._history.update(run.model_copy(update={"state": "failed", "problem": problem}))
+            if run.cause != _BY_HAND:
+                self._history.step_back(run.analytic, to_instant(run.scheduled))
 
     def _due(self, name: str, first: int, last: int) -> Run:
         """One run for all that were due from `first` to `last`."""

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
+from wakeline.connectors.http import HttpFeed
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
 from wakeline.core.units import wall_time
+from wakeline.workspace.chores import Chores
 from wakeline.workspace.feeds import Feeds, Wish
 from wakeline.workspace.items import Items
 from wakeline.workspace.keeper import Keeper
@@ -30,7 +32,7 @@ class Supervisor:
         changed: Callable[[], None],
     ) -> None:
         """`changed` is called, from any thread, when it is worth tending at once."""
-        self._switches, self._changed = switches, changed
+        self._switches, self._changed, self._chores = switches, changed, Chores()
         self.feeds = Feeds(root / STATE / "feeds", self._wake_readers)
         self.scheduler = Scheduler(runs, self._launch, clock)
         self.items = Items(root, self._new_keeper)
@@ -42,15 +44,18 @@ class Supervisor:
 
     def read_files(self, environment: Mapping[str, str], secrets: Mapping[str, str]) -> None:
         self.items.read(environment, secrets)
-        for name in self._schedules.keys() - self.items.analytics.keys():
-            del self._schedules[name]
-            self.scheduler.pause(name)
         for name, keeper in self.items.analytics.items():
             keeper.is_stopped = self._switches.is_stopped("analytics", name)
+            keeper.life = self._switches.life_of(name)
         self.arrange()
 
     def arrange(self) -> None:
         """After anything has changed that says which feeds and schedules are on."""
+        # If this fails, as on a full disk, the next tending does it again.
+        self._arranged_for = None
+        for name in self._schedules.keys() - self.items.analytics.keys():
+            self.scheduler.pause(name)
+            del self._schedules[name]
         keepers, wishes = self.items.analytics.values(), self._wishes()
         for key, wish in wishes.items():
             if (feed := self.feeds.hosted.get(key)) and feed.reads_otherwise(wish.feed):
@@ -68,20 +73,23 @@ class Supervisor:
                 reader = self.items.analytics.get(name)
                 if reader and reader.latest and not reader.uses(key):
                     feed.readers.remove(name)
-            feed.switch(on=wishes[key].is_on)
+            # One that has lost its address to another is down, and not silent.
+            has_lost = isinstance(feed.feed, HttpFeed) and self.feeds.pushed[feed.name] is not feed
+            feed.switch(on=wishes[key].is_on and not has_lost)
         self._arranged_for = self._versions()
 
     def tend(self) -> None:
-        for name, keeper in list(self.items.leaving.items()):
-            keeper.tend()
-            if not keeper.attempts:
-                del self.items.leaving[name]
-        for keeper in self.items.analytics.values():
-            keeper.tend()
-        if self._versions() != self._arranged_for:
-            self.arrange()
+        items = self.items
+        for keeper in (*items.leaving.values(), *items.analytics.values()):
+            with self._chores.apart(("analytics", keeper.name)):
+                keeper.tend()
+        items.leaving = {name: keeper for name, keeper in items.leaving.items() if keeper.attempts}
         self._note_who_reads()
-        self.scheduler.tick()
+        if self._versions() != self._arranged_for:
+            with self._chores.apart(self.arrange):
+                self.arrange()
+        with self._chores.apart(self.scheduler):
+            self.scheduler.tick()
         self._look_after_logs()
 
     def _new_keeper(self, name: str) -> Keeper:
@@ -113,10 +121,12 @@ class Supervisor:
         # A file that is not valid at the server's start keeps its place in its schedule.
         if version is None and not keeper.is_stopped:
             return
-        schedule = version.definition.schedule if version and not keeper.is_stopped else None
+        # A live version that it replaces has the state until it has stopped.
+        is_held = keeper.is_stopped or keeper.live
+        schedule = version.definition.schedule if version and not is_held else None
         if self._schedules.get(keeper.name, ()) != schedule:
-            self._schedules[keeper.name] = schedule
             self.scheduler.set(keeper.name, schedule)
+            self._schedules[keeper.name] = schedule
 
     def _launch(self, name: str, run_time: int) -> None:
         run = self.scheduler.running(name)
@@ -147,5 +157,9 @@ class Supervisor:
             self._trim_at = now + TRIM_EVERY_S
             keepers = {**self.items.leaving, **self.items.analytics}.values()
             started = {each.name for each in keepers if each.attempts or not each.is_stopped}
-            for feed in feeds:
-                feed.trim(wall_time(), started)
+            for key, feed in self.feeds.hosted.items():
+                with self._chores.apart(("feeds", key)):
+                    feed.trim(wall_time(), started)
+            if self.feeds.problems:
+                # The disk may have room again, or a file may have been mended.
+                self._arranged_for = None

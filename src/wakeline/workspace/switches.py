@@ -1,5 +1,6 @@
-"""Which items the user has stopped. All others run."""
+"""Which items the user has stopped, and which analytics were started afresh."""
 
+import secrets
 from pathlib import Path
 
 from wakeline.core.folders import Kind
@@ -12,6 +13,7 @@ class Switches:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, FORMAT_VERSION)
         self._database.run("CREATE TABLE IF NOT EXISTS stopped (kind, name, UNIQUE (kind, name))")
+        self._database.run("CREATE TABLE IF NOT EXISTS lives (analytic PRIMARY KEY, life)")
         self._stopped = set(self._database.run("SELECT kind, name FROM stopped"))
 
     def close(self) -> None:
@@ -27,3 +29,16 @@ class Switches:
     def start(self, kind: Kind, name: str) -> None:
         self._database.run("DELETE FROM stopped WHERE kind = ? AND name = ?", kind, name)
         self._stopped.discard((kind, name))
+
+    def life_of(self, analytic: str) -> str | None:
+        """Stands for its latest fresh start. State from any other life is to be dropped."""
+        found = self._database.run("SELECT life FROM lives WHERE analytic = ?", analytic)
+        return next((life for (life,) in found), None)
+
+    def renew(self, analytic: str) -> None:
+        self._database.run("REPLACE INTO lives VALUES (?, ?)", analytic, secrets.token_hex(8))
+
+    def forget(self, kind: Kind, name: str) -> None:
+        self.start(kind, name)
+        if kind == "analytics":
+            self._database.run("DELETE FROM lives WHERE analytic = ?", name)

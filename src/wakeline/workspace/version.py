@@ -37,7 +37,7 @@ class Version:
         self._substance = repr([file.data for file in files]), used
 
         self.problem: Problem | None = None
-        self.is_invalid = False
+        self.is_invalid = self.has_ended = False
         self._pause, self._due_at = FIRST_PAUSE_S, 0.0
 
     def is_like(self, other: "Version | None") -> bool:
@@ -66,10 +66,10 @@ class Version:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
+        return not self.has_ended and time.monotonic() >= self._due_at
 
     def try_now(self) -> None:
-        self._pause, self._due_at = FIRST_PAUSE_S, 0.0
+        self._pause, self._due_at, self.has_ended = FIRST_PAUSE_S, 0.0, False
 
     def failed(self, problem: Problem, *, is_invalid: bool, lasted_s: float) -> None:
         self.problem, self.is_invalid = problem, is_invalid
@@ -77,6 +77,9 @@ class Version:
             self._pause = FIRST_PAUSE_S
         self._due_at = time.monotonic() + (_PAUSE_WHEN_INVALID_S if is_invalid else self._pause)
         self._pause = min(self._pause * 2, LONGEST_PAUSE_S)
+
+    def put_off(self, problem: Problem) -> None:
+        self.problem, self._due_at = problem, time.monotonic() + LONGEST_PAUSE_S
 
     def give_up(self) -> None:
         self._due_at = math.inf

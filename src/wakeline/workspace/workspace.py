@@ -1,6 +1,5 @@
 """A running workspace. Any thread may use it."""
 
-import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -14,13 +13,14 @@ from filelock import FileLock, Timeout
 from wakeline.analytic.draft import Draft
 from wakeline.analytic.yaml_file import YamlFile
 from wakeline.connectors.http import HttpFeed
-from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, unexpected
+from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
 from wakeline.core.receiving import Inbox
 from wakeline.core.schedule import Schedule
 from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import state_folder
 from wakeline.store.layers import Layers
+from wakeline.workspace.chores import Chores
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 from wakeline.workspace.hosted_feed import HostedFeed
 from wakeline.workspace.items import Stamps, stamps_of
@@ -33,8 +33,6 @@ from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.supervisor import Supervisor
 from wakeline.workspace.switches import Switches
 
-log = logging.getLogger(__name__)
-
 _TEND_EVERY_S = 0.5
 _MAINTAIN_EVERY_S = 3.0
 
@@ -46,6 +44,7 @@ class Workspace:
         self._changed, self._closing = Event(), Event()
         self._threads: list[Thread] = []
         self._seen: Stamps = {}
+        self._chores = Chores()
         state = self.root / STATE
         with ExitStack() as held:
             held.enter_context(_only_server(root))
@@ -86,11 +85,14 @@ class Workspace:
             thread.join()
         with self._lock, self._held:
             keepers = [*self._items.analytics.values(), *self._items.leaving.values()]
+            self._supervisor.scheduler.is_closing = True
             for keeper in keepers:
                 keeper.stop()
             for keeper in keepers:
-                keeper.wait()
+                with self._chores.apart(keeper.name):
+                    keeper.wait()
             self._feeds.arrange({})
+            self.layers.close()
 
     def reload(self) -> None:
         """Take up the files and the secrets as they are now."""
@@ -121,15 +123,19 @@ class Workspace:
         with self._lock:
             self._switchable(kind, name)
             self._switches.start(kind, name)
-            self._supervisor.read_files(self.environment(), self.secrets.variables())
+            self.reload()
             if kind == "feeds" and (feed := self._feeds.hosted.get(name)) and feed.problem:
                 feed.switch(on=False)
             keeper = self._items.analytics.get(name) if kind == "analytics" else None
             if keeper:
-                keeper.start(fresh=fresh)
-            self._supervisor.arrange()
+                keeper.start()
             if keeper and fresh:
-                keeper.place_readers(anew=True)
+                if keeper.run:
+                    raise ConflictError(f"'{name}' is running.", hint="Stop it first.")
+                keeper.start_anew()
+                self._switches.renew(name)
+                keeper.life = self._switches.life_of(name)
+            self._supervisor.arrange()
             if keeper and keeper.in_force:
                 definition = keeper.in_force.definition
                 if not (definition.is_live or definition.schedule):
@@ -165,7 +171,7 @@ class Workspace:
             self.reload()
             if name in self._items.names(kind):
                 raise ConflictError(f"'{name}' still has a file.")
-            self._switches.start(kind, name)
+            self._switches.forget(kind, name)
             if kind == "feeds":
                 self._feeds.delete(name)
             elif kind == "analytics":
@@ -238,19 +244,14 @@ class Workspace:
         before, self._seen = self._seen, stamps_of(self.root)
         with self._lock:
             if self._seen == before and self._seen != self._items.stamps:
-                self.reload()
+                with self._chores.apart(self.reload):
+                    self.reload()
             self._supervisor.tend()
 
     def _repeat(self, chore: Callable[[], None], called: Event, every_s: float) -> None:
-        said = None
         while not self._closing.is_set():
-            try:
+            with self._chores.apart(chore):
                 chore()
-                said = None
-            except Exception as error:
-                cause = str(error) if isinstance(error, WakelineError) else unexpected(error)
-                if cause != said:
-                    log.error("%s", said := cause)
             if not self._closing.is_set():
                 called.wait(every_s)
 

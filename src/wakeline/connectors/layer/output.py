@@ -1,6 +1,7 @@
 """The `layer` output."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,13 +9,14 @@ from pydantic import PrivateAttr
 
 from wakeline.connectors.layer.named import NamedLayer
 from wakeline.connectors.layer.storing import BatchWriter, LayerAppender
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, WakelineError
 from wakeline.core.output import Appender, Delivery, Output, TableOutput, Writer
 from wakeline.core.schema import Schema
 from wakeline.core.units import PositiveDuration
+from wakeline.store.layers import folders
 from wakeline.store.layers.query import Keep
 from wakeline.store.layers.state import Claim
-from wakeline.store.layers.writing import Target
+from wakeline.store.layers.writing import Target, withdraw
 
 
 class LayerOutput(NamedLayer, TableOutput):
@@ -74,3 +76,12 @@ class LayerOutput(NamedLayer, TableOutput):
     def _own_target(self) -> Target:
         claim = Claim(public=self.public, retain=self.retain)
         return Target(self._folder, self.keep, claim, self.summary)
+
+
+def give_up_other_layers(folder: Path, analytic: Path, outputs: Collection[Output]) -> None:
+    """Of the layers in a folder, those that an analytic may have written before an edit."""
+    written = {each.name for each in outputs if isinstance(each, LayerOutput)}
+    for name in set(folders.names_in(folder)) - written:
+        # A damaged layer is no reason for this analytic to fail.
+        with suppress(WakelineError):
+            withdraw(folder / name, analytic)

@@ -59,7 +59,7 @@ class BatchWriter(Writer):
         self._load.finish()
 
     def publish(self) -> None:
-        self._load.commit()
+        self._load.commit(self.ticket)
         self._load.close()
 
     def discard(self) -> None:

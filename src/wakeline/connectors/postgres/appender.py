@@ -6,28 +6,14 @@ the refused rows too, since a crash may keep the news of them from the queue.
 
 import polars as pl
 import psycopg
-from psycopg import sql
-from psycopg.types.json import Jsonb
 from pydantic import JsonValue
 
 from wakeline.connectors.postgres.connection import Connection, explained, said
 from wakeline.connectors.postgres.copying import Table
-from wakeline.connectors.postgres.table import Destination, create_if_missing
+from wakeline.connectors.postgres.progress import Progress
+from wakeline.connectors.postgres.table import Destination
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.output import SEQUENCE, Appender, NotDelivered
-
-_PROGRESS = "wakeline_deliveries"
-_PROGRESS_COLUMNS = """
-    identity text, table_name text, sequence bigint, refused jsonb NOT NULL DEFAULT '{}',
-    PRIMARY KEY (identity, table_name)"""
-# The update takes the row's lock, and so waits for a killed run's commit that is under way.
-_CLAIM = """
-    INSERT INTO {progress} AS saved (identity, table_name) VALUES ({identity}, {table})
-    ON CONFLICT (identity, table_name) DO UPDATE SET sequence = saved.sequence
-    RETURNING sequence, refused"""
-_SAVE = """
-    UPDATE {progress} SET sequence = greatest(sequence, {sequence}), refused = {refused}
-    WHERE identity = {identity} AND table_name = {table}"""
 
 _FAULTS_OF_A_ROW = (
     psycopg.DataError,
@@ -40,7 +26,7 @@ _FAULTS_OF_A_ROW = (
 class TableAppender(Appender):
     def __init__(self, destination: Destination, identity: str) -> None:
         self._destination, self._identity = destination, identity
-        self._session: tuple[Connection, Table] | None = None
+        self._session: tuple[Connection, Table, Progress] | None = None
 
     def append(self, rows: pl.DataFrame, after: JsonValue) -> None:
         if rows.is_empty():
@@ -61,36 +47,32 @@ class TableAppender(Appender):
             self._session[0].close()
         self._session = None
 
-    def _connected(self) -> tuple[Connection, Table]:
+    def _connected(self) -> tuple[Connection, Table, Progress]:
         if self._session is None:
             connection = self._destination.connect()
             try:
                 self._destination.begin(connection)
                 table = self._destination.prepare(connection, live=True)
-                progress = sql.Identifier(table.schema_name, _PROGRESS)
-                create_if_missing(connection, progress, _PROGRESS_COLUMNS)
+                progress = Progress(connection, table, self._identity)
                 connection.commit()
             except BaseException:
                 connection.close()
                 raise
-            self._session = connection, table
+            self._session = connection, table, progress
         return self._session
 
-    def _commit(self, connection: Connection, table: Table, rows: pl.DataFrame) -> dict[int, str]:
+    def _commit(
+        self, connection: Connection, table: Table, progress: Progress, rows: pl.DataFrame
+    ) -> dict[int, str]:
         """Add the rows that are new. Gives, by sequence number, why some are refused."""
-        names = {
-            "progress": sql.Identifier(table.schema_name, _PROGRESS),
-            "identity": self._identity,
-            "table": table.name,
-        }
         self._destination.begin(connection)
-        [(done, saved)] = connection.execute(sql.SQL(_CLAIM).format(**names))
+        done, saved = progress.claim()
         first, last = rows[SEQUENCE][0], rows[SEQUENCE][-1]
-        refused = {int(number): reason for number, reason in saved.items() if int(number) >= first}
+        refused = {number: reason for number, reason in saved.items() if number >= first}
         new = rows if done is None or done < first else rows.filter(pl.col(SEQUENCE) > done)
         if not new.is_empty():
             refused |= _insert_what_fits(connection, table, new)
-        connection.execute(sql.SQL(_SAVE).format(sequence=last, refused=Jsonb(refused), **names))
+        progress.save(last, refused)
         connection.commit()
         return refused
 

@@ -6,6 +6,7 @@ import polars as pl
 from psycopg import sql
 
 from wakeline.connectors.postgres.connection import explained
+from wakeline.connectors.postgres.progress import Progress
 from wakeline.connectors.postgres.table import Destination
 from wakeline.core.errors import ConfigError, RunError, under
 from wakeline.core.occasion import Span, iso
@@ -25,7 +26,7 @@ class Period(NamedTuple):
 class TableWriter(Writer):
     def __init__(self, destination: Destination, *, replace: bool, period: Period | None) -> None:
         """With a `period`, only the rows within it are replaced."""
-        self._period = period
+        self._period, self._replaces = period, replace
         self._connection = destination.connect()
         try:
             with under("table"), explained():
@@ -48,6 +49,12 @@ class TableWriter(Writer):
         # A connection that was lost meanwhile must show before another output is published.
         with under("table"), explained():
             self._connection.execute("SELECT")
+            if self.ticket and not self._replaces:
+                progress = Progress(self._connection, self._table, self.ticket.identity)
+                if progress.claim()[0] == self.ticket.number:
+                    self._connection.rollback()
+                else:
+                    progress.save(self.ticket.number, {})
 
     def publish(self) -> None:
         with under("table"), explained():

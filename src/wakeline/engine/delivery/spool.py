@@ -100,6 +100,13 @@ class _Queued(Spool):
         if queued or refused or error:
             raise StillQueuedError(queued, refused, error)
 
+    def _is_new(self, store: Checkpoints) -> bool:
+        if self.ticket is None:
+            return True
+        before = store.note(self.ticket.identity)
+        store.set_note(*self.ticket)
+        return before != self.ticket.number
+
     def _send(self, store: Checkpoints) -> int:
         outputs = {self._name: self._output}
         outbox = Outbox(outputs, store, self._folder, Alarms(), self._mask, has_every_output=False)
@@ -107,7 +114,7 @@ class _Queued(Spool):
             with closing(outbox):
                 outbox.open({self._name: self._schema})
                 with self._file, store.database.transaction():
-                    for rows in self.read():
+                    for rows in self.read() if self._is_new(store) else ():
                         outbox.enqueue({self._name: rows})
                 outbox.deliver(wall_time())
                 return outbox.finish(is_final=True, patience=timing.AT_END_OF_BATCH)

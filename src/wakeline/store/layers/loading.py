@@ -8,6 +8,7 @@ import polars as pl
 from wakeline.core.columns import TIME, TRACK
 from wakeline.core.errors import RunError
 from wakeline.core.occasion import Span
+from wakeline.core.output import Ticket
 from wakeline.core.schema import Schema
 from wakeline.core.syncing import sync_folder
 from wakeline.core.units import wall_time
@@ -65,12 +66,15 @@ class Load:
             self._stage(self._waiting)
             self._waiting = self._schema.empty()
 
-    def commit(self) -> None:
+    def commit(self, ticket: Ticket | None = None) -> None:
         writer, now = self._writer, wall_time()
         writer.create_if_missing()
         with folders.explained(self._folder), folders.lock(self._folder):
             old, rewritten = self._without_period(self._period, now) if self._period else ([], [])
             with writer.manifest.editing() as edit:
+                is_added = not (self._replaces or self._period)
+                if ticket and is_added and edit.note_delivery(*ticket) == ticket.number:
+                    return
                 self._prepare(edit, now)
                 if self._keep == "all":
                     old = list(edit.before.files) if self._replaces else old

@@ -116,6 +116,11 @@ class Manifest:
             with database.reading():
                 return self._read(database)
 
+    def state(self) -> State:
+        """Reads no rows."""
+        with self._turn:
+            return State.model_validate_json(self._connected().run("SELECT json FROM state")[0][0])
+
     @contextmanager
     def editing(self) -> Iterator[Edit]:
         with self._turn:

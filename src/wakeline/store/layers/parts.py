@@ -75,9 +75,14 @@ class Part:
         order = [name for name in (TRACK, NUMBER) if name in rows]
         stored = pl.DataFrame(rows[name].alias(names[name]) for name in names).sort(order)
         path = folder / f"{secrets.token_hex(12)}.parquet"
-        with path.open("wb") as file:
-            stored.write_parquet(file, compression_level=1, row_group_size=_ROW_GROUP)
-        sync_file(path)
+        try:
+            with path.open("wb") as file:
+                stored.write_parquet(file, compression_level=1, row_group_size=_ROW_GROUP)
+            sync_file(path)
+        except BaseException:
+            # On a full disk, each try would else keep what room there is.
+            path.unlink(missing_ok=True)
+            raise
         layout = {name: (names[name], str(rows[name].dtype)) for name in names}
         size = path.stat().st_size
         return replace(cls.of(rows), held=None, file=path.name, bytes=size, layout=layout)

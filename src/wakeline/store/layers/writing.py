@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from wakeline.store.layers.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
+# Keeps a layer as it was while nothing writes it.
+_FORMER = "its last writer"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -35,9 +39,7 @@ class Target:
 
     @property
     def _claimant(self) -> str:
-        if self.analytic is None:
-            return ""
-        return os.path.relpath(self.analytic.resolve(), self.folder.parent.resolve())
+        return _claimant(self.analytic, self.folder) if self.analytic else ""
 
     def restrict(self) -> None:
         """Before any row is known. What makes the layer safer counts at once."""
@@ -64,12 +66,12 @@ class Target:
 
     def settle_claims(self, edit: Edit) -> None:
         """Forget analytics that are gone, and say where another overrules this one."""
-        claims, parent, name = edit.state.claims, self.folder.parent.resolve(), self.folder.name
+        claims, name = edit.state.claims, self.folder.name
         for claimant, claim in list(claims.items()):
             who = f"'{Path(claimant).name}'" if claimant else "an analytic with no file"
             if claimant == self._claimant:
                 continue
-            if not (parent / claimant).exists():
+            if _is_gone(claimant, self.folder):
                 del claims[claimant]
             elif self.claim.public and not claim.public:
                 log.warning("The layer '%s' is not public, since %s writes it too.", name, who)
@@ -127,6 +129,27 @@ class LayerWriter:
     def _join(self, edit: Edit) -> None:
         self.target.declare(edit)
         edit.set_schema(columns.merged(edit.schema, self.schema, edit.before.may_become))
+
+
+def withdraw(folder: Path, analytic: Path) -> None:
+    """End an analytic's say in a layer that it does not write."""
+    claimant = _claimant(analytic, folder)
+    with closing(Manifest(folder)) as manifest:
+        if claimant in manifest.state().claims:
+            with manifest.editing() as edit:
+                claims = edit.state.claims
+                granted = edit.state.granted
+                claims.pop(claimant, None)
+                if all(_is_gone(other, folder) for other in claims):
+                    edit.state.claims = {_FORMER: granted}
+
+
+def _claimant(analytic: Path, layer: Path) -> str:
+    return os.path.relpath(analytic.resolve(), layer.parent.resolve())
+
+
+def _is_gone(claimant: str, layer: Path) -> bool:
+    return claimant == _FORMER or not (layer.parent.resolve() / claimant).exists()
 
 
 def numbered(rows: pl.DataFrame, after: int) -> pl.DataFrame:

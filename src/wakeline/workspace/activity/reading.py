@@ -6,8 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.undelivered import shared_database
 from wakeline.core.units import SECOND
+from wakeline.store.checkpoints import shared_database
 from wakeline.workspace.activity import saved
 from wakeline.workspace.activity.logs import Logs
 

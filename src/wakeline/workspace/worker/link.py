@@ -1,5 +1,6 @@
 """The process's end of its pipe to the server."""
 
+import logging
 import os
 import signal
 import time
@@ -9,9 +10,12 @@ from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any, NoReturn
 
+from wakeline.core.errors import unexpected
 from wakeline.core.receiving import OverloadedError
 from wakeline.workspace import messages
 from wakeline.workspace.messages import Go, Job, News, Order, Reply
+
+log = logging.getLogger(__name__)
 
 # With no word for this long the server stands still, and so do its feeds.
 _SILENCE_S = 3.0
@@ -23,6 +27,7 @@ class Link:
         self.job: Job = self._next()
         self._go, self._resent = SimpleQueue[Go](), SimpleQueue[bool]()
         self._news, self._heard_at = News(frozenset(), ()), -_SILENCE_S
+        self.is_told_to_stop = False
         self._early: list[Order] = []
         self._handle: Callable[[Order], None] = self._keep
         Thread(target=self._listen, name="server", daemon=True).start()
@@ -70,11 +75,16 @@ class Link:
                 case messages.Resent():
                     self._resent.put(order.is_taken)
                 case messages.Stop():
+                    self.is_told_to_stop = True
                     os.kill(os.getpid(), signal.SIGTERM)
                 case News():
                     self._news, self._heard_at = order, time.monotonic()
-            with self._handing:
-                self._handle(order)
+            # Without this thread the process would outlive the server.
+            try:
+                with self._handing:
+                    self._handle(order)
+            except Exception as error:
+                log.error("%s", unexpected(error))
 
 
 def _leave() -> NoReturn:

@@ -17,6 +17,7 @@ from wakeline.analytic.live_run import Running, first_plan
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.reporting import Reporter
+from wakeline.analytic.running import starting_outputs
 from wakeline.analytic.setup import Setup
 from wakeline.analytic.signals import stop_on_signal
 from wakeline.core.alarms import Trouble
@@ -27,14 +28,14 @@ from wakeline.engine.gained_fields import GainedFields
 from wakeline.engine.inflow import cursor_note
 from wakeline.engine.intake.lent import LentStream, reading_of
 from wakeline.engine.outcome import REJECTED, Counts
-from wakeline.store.checkpoints import FORMAT_VERSION, STATE_FILE, Checkpoints, state_folder
-from wakeline.store.database import Database
+from wakeline.store.checkpoints import Checkpoints, shared_database, state_folder
 from wakeline.store.feed_log import FeedLog
 from wakeline.workspace import messages
 from wakeline.workspace.activity import Recorder
 from wakeline.workspace.rates import Rate
 from wakeline.workspace.status import CountsStatus, OutputStatus
 from wakeline.workspace.worker.link import Link
+from wakeline.workspace.worker.lives import begin_life, is_outlived
 from wakeline.workspace.worker.meter import Meter
 
 _REPORT_EVERY_S = 1.0
@@ -47,12 +48,11 @@ def run_live(link: Link, definition: Definition, reporter: Reporter) -> Counts:
     plan = first_plan(definition)
     _rehearse(link, plan, folder)
     go = link.wait_for_go()
+    begin_life(folder, link.job.life)
     rejected = RejectedRows(folder, definition.variables.mask)
-    setup = Setup(definition, definition.outputs, folder, False, rejected, reporter)
+    setup = Setup(definition, starting_outputs(definition), folder, False, rejected, reporter)
     with ExitStack() as stack:
         store = stack.enter_context(closing(Checkpoints(folder)))
-        if link.job.fresh:
-            store.start_afresh()
         lent = _borrow(link, plan, go, store, stack)
         attendant = _Attendant(link, definition, store, lent)
         running = Running(setup, plan, store, stack, lent, attendant)
@@ -61,7 +61,10 @@ def run_live(link: Link, definition: Definition, reporter: Reporter) -> Counts:
             attendant.attend(running, stop, stack)
             running.work(stop)
             attendant.report()
-            return running.finish(stop)
+            counts = running.finish(stop)
+            if not (running.live.has_ended or link.is_told_to_stop):
+                raise RunError("Its process was told to end, but not by the server.")
+            return counts
 
 
 def _logs(link: Link, plan: Plan, stack: ExitStack) -> dict[str, FeedLog]:
@@ -82,13 +85,12 @@ def _rehearse(link: Link, plan: Plan, folder: Path) -> None:
                 schema = reading_of(log, feeds[name], needs[name]).schema
             if schema and name not in link.job.unread:
                 schemas[name] = schema
-    plan.graph(GainedFields(None if link.job.fresh else _gained(folder)).schemas(schemas))
+    gained = GainedFields(None if is_outlived(folder, link.job.life) else _gained(folder))
+    gained.graph(plan.graph, schemas, schemas)
 
 
 def _gained(folder: Path) -> object:
-    if not (folder / STATE_FILE).exists():
-        return None
-    with closing(Database(folder / STATE_FILE, FORMAT_VERSION)) as database, suppress(RunError):
+    with shared_database(folder) as database, suppress(RunError):
         for (noted,) in database.run("SELECT json FROM notes WHERE name = 'fields'"):
             return json.loads(noted)
     return None

@@ -6,15 +6,20 @@ import sys
 from multiprocessing.connection import Connection
 
 from wakeline.analytic.definition import Definition
+from wakeline.analytic.past_runs import last_success
 from wakeline.analytic.plan import Plan
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.running import run
 from wakeline.core.errors import ConfigError, WakelineError, unexpected
+from wakeline.core.units import to_instant
 from wakeline.engine.outcome import Counts
-from wakeline.workspace.messages import Ended
+from wakeline.store.checkpoints import state_folder
+from wakeline.workspace.messages import Ended, Job
+from wakeline.workspace.runs import Run
 from wakeline.workspace.status import CountsStatus, Problem
 from wakeline.workspace.worker.link import Link
 from wakeline.workspace.worker.live import run_live
+from wakeline.workspace.worker.lives import begin_life
 from wakeline.workspace.worker.speaking import Labelled, Warnings
 
 
@@ -40,9 +45,28 @@ def _do(link: Link) -> Counts | None:
     definition = Definition(job.draft)
     logging.getLogger("wakeline").addHandler(Warnings(link, definition.variables.mask))
     if job.run:
-        return run(job.draft, at=job.run.scheduled, rerun=job.run.is_rerun, fresh=job.fresh)
+        return _run(job, job.run, definition)
     with reporting(definition) as reporter:
         if definition.is_live:
             return run_live(link, definition, reporter)
-        Plan(definition).graph({})
+        _try_out(definition)
     return None
+
+
+def _run(job: Job, asked: Run, definition: Definition) -> Counts | None:
+    folder = state_folder(job.draft.file.path, None)
+    begin_life(folder, job.life)
+    # A run that the server took for cut off may have got to its end.
+    is_done = (last := last_success(folder)) and last.run_time == to_instant(asked.scheduled)
+    if is_done and not (asked.is_rerun or definition.growing):
+        return None
+    return run(job.draft, at=asked.scheduled, rerun=asked.is_rerun)
+
+
+def _try_out(definition: Definition) -> None:
+    try:
+        Plan(definition).graph({})
+    except ConfigError as error:
+        # The input of the present moment need not exist, or be like that of any run.
+        if not (error.key[:1] == ("sources",) and definition.is_dated(error.key)):
+            raise
