@@ -12,11 +12,13 @@ from wakeline.core.kernel import Floats
 from wakeline.geo import antimeridian
 from wakeline.geo.encode import spread
 from wakeline.geo.projection import is_wgs84, project_points, project_shapes
-from wakeline.geo.repair import repair
+from wakeline.geo.repair import is_beyond_repair, repair
 from wakeline.geo.shapes import Geometries
 
 # World maps overshoot 180 and 90 by rounding errors of up to this many degrees.
 _OVERSHOOT = 1e-6
+# The one fault that is not repaired.
+TANGLED = "crosses itself too often to be repaired"
 
 
 class Prepared(NamedTuple):
@@ -84,6 +86,9 @@ def _made_valid(shapes: Geometries) -> tuple[Geometries, dict[int, str]]:
     reasons = {}
     for row in np.flatnonzero(crossing | invalid).tolist():
         shape = shapes[row]
+        if invalid[row] and is_beyond_repair(shape):
+            shapes[row], reasons[row] = None, TANGLED
+            continue
         fault = antimeridian.fault(shape) if crossing[row] else shapely.is_valid_reason(shape)
         if fault:
             reasons[row] = _in_words(fault)

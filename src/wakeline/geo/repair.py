@@ -1,6 +1,7 @@
 """Valid geometry from invalid, with none of its area lost."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import shapely
@@ -9,11 +10,35 @@ from shapely.geometry.base import BaseGeometry
 from wakeline.core.kernel import Floats
 from wakeline.geo.paths import single_parts
 
+# For an edge, on average. In a plain outline that is three, itself included.
+_MOST_NEIGHBOURS = 12
+_MOST_CROSSINGS = 10_000
+
 
 def repair(geometry: BaseGeometry) -> BaseGeometry:
     """The union of the parts, each made valid. What has no area at all stays as a line."""
     repaired = rebuild(geometry, enclosed, lambda xy: shapely.make_valid(shapely.LineString(xy)))
     return shapely.make_valid(geometry) if repaired.is_empty else repaired
+
+
+def is_tangled(paths: Sequence[Floats], spare: int = 0, predicate: Any = None) -> bool:
+    """All work on a shape grows with how many of its edges come near each other, or meet."""
+    ends = np.concatenate([np.stack([path[:-1], path[1:]], axis=1) for path in paths])
+    edges = np.asarray(shapely.linestrings(ends))
+    index, left = shapely.STRtree(edges), _MOST_NEIGHBOURS * len(edges) + spare
+    for some in np.array_split(edges, len(edges) // 50 + 1):
+        if (left := left - index.query(some, predicate).shape[1]) < 0:
+            return True
+    return False
+
+
+def is_beyond_repair(geometry: BaseGeometry) -> bool:
+    """Whether its rings cross so often that the time and memory of a repair have no bound."""
+    if shapely.get_num_coordinates(geometry) ** 2 <= _MOST_CROSSINGS:
+        return False
+    rings = shapely.get_rings(single_parts(np.array([geometry]))[0])
+    paths = list(map(shapely.get_coordinates, rings))
+    return bool(paths) and is_tangled(paths, _MOST_CROSSINGS, "crosses")
 
 
 def rebuild(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.formats.decoders.decoding import numbers, read, rejected, rows
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, RunError
 
 PLAIN = "id,lon,lat\n007,1.5,2\nNA,,4\n"
 EXPECTED = [{"id": "007", "lon": "1.5", "lat": "2"}, {"id": "NA", "lon": None, "lat": "4"}]
@@ -164,3 +164,14 @@ def test_reads_what_the_csv_module_writes(pairs, ending):
     csv.writer(text, lineterminator=ending).writerows([("n", "x", "y"), *table])
     found = [tuple(row.values()) for row in rows(read(text.getvalue(), delimiter=","))]
     assert found == [tuple(cell or None for cell in row) for row in table]
+
+
+def test_empty_lines_cannot_multiply_many_fields():
+    with pytest.raises(RunError, match="cells, most of them empty"):
+        read(",".join(f"k{n}" for n in range(4_000)) + "\n" * 100_000, "wide.csv")
+
+
+@pytest.mark.parametrize("encoding", ["undefined", "a\0"])
+def test_an_encoding_that_python_has_but_cannot_use(encoding):
+    with pytest.raises(ConfigError, match="not a known encoding"):
+        read("a\n1\n", encoding=encoding)

@@ -126,3 +126,13 @@ def test_esri_fields_have_their_declared_types():
     for page in (records, read(json.dumps({**layer, "features": []}))):
         assert page.frame.select(*fields).dtypes == [INSTANT, pl.Float64, pl.String]
         assert not page.untyped
+
+
+def test_rings_that_all_lie_over_each_other_are_no_geometry():
+    rings = [square(-n, n) for n in range(1, 200)]
+    records = read(json.dumps({"attributes": {"n": 1}, "geometry": {"rings": rings}}))
+    assert "lie over each other" in rejected(records)["feature 1"]
+
+
+def test_an_endless_code_names_no_system():
+    assert read(json.dumps({"features": [], "spatialReference": {"wkid": "9" * 5_000}})).crs is None

@@ -179,3 +179,15 @@ def test_a_line_of_a_message_that_is_not_text_costs_no_other():
     assert (rows(records), list(rejected(records))) == ([{"n": 1}, {"n": 2}], ["line 2"])
     with pytest.raises(ConfigError, match="not UTF-8"):
         read(data, "file.jsonl")
+
+
+def test_empty_records_cannot_multiply_many_fields():
+    wide = dict.fromkeys(map(str, range(4_000)), 1)
+    with pytest.raises(RunError, match="cells, most of them empty"):
+        read(json.dumps([wide, *[{}] * 20_000]))
+
+
+def test_records_take_only_a_few_short_ids_from_around_them():
+    ids = {"long_id": "x" * 2_000} | {f"n{n}_id": n for n in range(100)}
+    [row] = rows(read(json.dumps({**ids, "van": "v", "all": [A]}), root="all", track="van"))
+    assert list(row) == [*(f"n{n}_id" for n in range(20)), "van", *A]

@@ -114,3 +114,9 @@ def test_a_missing_library_names_its_extra(module, data, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=f"Install Wakeline with its '{extra}' extra"):
         read(data)
+
+
+def test_a_run_of_backslashes_is_one_bad_line():
+    records = read("\\" * 5_000 + f"x\n\\s:a\\\\c:{EPOCH}\\{POSITION}", format="nmea")
+    assert list(rejected(records)) == ["line 1"]
+    assert [row["time"] for row in rows(records)] == [NOON]

@@ -168,3 +168,10 @@ def test_gpx_tracks_waypoints_and_routes():
     assert tracks.keys == {"track": "track", "time": "time", "x": "lon", "y": "lat"}
     assert rows(read(GPX, root="wpt")) == [{"lat": "9", "lon": "8", "name": "Home"}]
     assert wkt(read(GPX, root="rte")) == ["LINESTRING (1 2, 3 4)"]
+
+
+def test_the_values_above_many_groups_are_read_once():
+    above = "<note>x</note>" * 5_000 + "<fleet_id>7</fleet_id>"
+    groups = "<g><v n='1'/></g>" * 5_000
+    records = read(f"<r>{above}{groups}</r>", root="g.v")
+    assert rows(records) == [{"fleet_id": "7", "n": "1"}] * 5_000

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import shapely
@@ -135,3 +136,44 @@ def test_angles_as_people_write_them(lat, lon):
 def test_degrees_under_a_projected_system_get_a_warning(caplog):
     read([{"lon": 10, "lat": 50}], crs="EPSG:2263")
     assert "look like degrees" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "GEOMETRYCOLLECTION(" * 50_000 + "POINT(1 2)" + ")" * 50_000,
+        "010700000001000000" * 50_000 + "010700000000000000",
+        "GEOMETRYCOLLECTION(CIRCULARSTRING(0 0, 1 1, 2 0))",
+        "010800000000000000",
+        "0104000000ffffffff",
+    ],
+    ids=["deep WKT", "deep WKB", "curved WKT", "curved WKB", "endless WKB"],
+)
+def test_geometry_that_would_stop_geos_is_only_unread(value):
+    table = read([{"g": "POINT (1 2)"}, {"g": value}], geometry="g")
+    assert table.rows[X].to_list() == [1, None]
+    assert "is not WKT" in table.rejects["reason"].item()
+
+
+@pytest.mark.parametrize("flavor", ["iso", "extended"])
+@pytest.mark.parametrize("byte_order", [0, 1])
+def test_collections_in_every_kind_of_wkb(flavor, byte_order):
+    flat = shapely.GeometryCollection([shapely.MultiPolygon([SQUARE]), shapely.Point(1, 2)])
+    high = shapely.set_srid(shapely.force_3d(flat, 5), 4326)
+    written = {"flavor": flavor, "byte_order": byte_order, "include_srid": flavor == "extended"}
+    table = read([{"g": shapely.to_wkb(high, hex=True, **written)}], geometry="g")
+    assert shapely.from_wkb(table.rows[SHAPE].item()).equals(flat)
+
+
+def test_a_scribble_is_left_out_and_a_long_ring_with_one_twist_is_repaired():
+    draw = random.Random(1).random
+    scribble = shapely.Polygon([(1 + draw(), 1 + draw()) for _ in range(2_000)])
+    twisted = shapely.segmentize(
+        shapely.LineString([(1, 1), (2, 2), (2, 1), (1, 2), (1, 1)]), 0.003
+    )
+    table = read([{"g": scribble.wkt}, {"g": shapely.Polygon(twisted.coords).wkt}], geometry="g")
+    left_out, repaired = shapely.from_wkb(table.rows[SHAPE].to_numpy())
+    assert left_out is None
+    assert repaired.area == pytest.approx(0.5)
+    assert "crosses itself too often" in table.rejects["reason"].item()
+    assert table.rejects["dropped"].to_list() == [False]

@@ -11,7 +11,7 @@ from wakeline.formats.decoders.delimited_filler import only_records
 from wakeline.formats.decoders.delimited_layout import Layout, derive_layout
 from wakeline.formats.decoders.delimited_lines import is_regular, read_carefully, read_cells
 from wakeline.formats.decoders.ledger import Ledger
-from wakeline.formats.decoders.limits import MAX_FIELDS
+from wakeline.formats.decoders.limits import MAX_FIELDS, check_cells
 from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import NUMBER, Records
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 _PADDING = " \t\r\xa0"
 _PADDING_BYTES = b" \t\xa0"
 _END_OF_FILE = "\x1a"
+# Narrower files are spared the count of their lines.
+_WIDE = 100
 
 
 def decode(payload: Payload, options: InputOptions) -> Records:
@@ -35,6 +37,8 @@ def decode(payload: Payload, options: InputOptions) -> Records:
 def decode_as(payload: Payload, layout: Layout) -> Records:
     if layout.width > MAX_FIELDS:
         raise ConfigError(f"{payload} has more than {MAX_FIELDS:,} fields.", "delimiter")
+    if payload.is_message or layout.width > _WIDE:
+        check_cells(layout.width * payload.read().count(b"\n"), payload)
     if layout.titles:
         skipped = len(layout.titles), layout.titles[0][:80]
         log.info("%s: skipped %d line(s) above the table, from '%s'.", payload, *skipped)

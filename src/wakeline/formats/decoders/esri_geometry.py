@@ -6,6 +6,8 @@ from wakeline.formats.decoders import wkb
 
 # Rounding may push a hole that touches its shell a little way through it.
 _SHARE_INSIDE = 0.99
+# The other rings that one touches or overlaps, on average. Each such pair costs an overlay.
+_MOST_NEIGHBOURS = 50
 
 
 def as_geojson(shape: dict[str, Any]) -> wkb.Geometry | None:
@@ -57,7 +59,12 @@ def _nesting(rings: list[Any]) -> tuple[list[float], dict[int, int]]:
         areas = shapely.make_valid([shapely.Polygon(outline) for outline in outlines])
         shapely.prepare(areas)
         sizes = shapely.area(areas).tolist()
-        for outer, inner in shapely.STRtree(areas).query(areas, "intersects").T.tolist():
+        index, pairs = shapely.STRtree(areas), []
+        for outer, area in enumerate(areas):
+            pairs += [(outer, inner) for inner in index.query(area, "intersects").tolist()]
+            if len(pairs) > _MOST_NEIGHBOURS * len(rings):
+                raise ValueError("too many of its rings lie over each other")
+        for outer, inner in pairs:
             if sizes[inner] < sizes[outer] <= sizes[parents.get(inner, outer)] and (
                 areas[outer].covers(areas[inner])
                 or areas[outer].intersection(areas[inner]).area > sizes[inner] * _SHARE_INSIDE

@@ -32,6 +32,7 @@ _TYPES = {
 _DATE_RANGE_MS = (-62_135_596_800_000, 253_402_300_799_999)
 _WEB_MERCATOR = (102100, 102113, 900913)
 _LAST_EPSG_CODE = 32767
+_LONGEST_CODE = 10
 
 
 def is_esrijson(value: Any) -> bool:
@@ -120,7 +121,7 @@ def _crs(holders: list[Any], ledger: Ledger) -> str | None:
 
 def crs_name(reference: dict[str, Any]) -> str:
     code = str(reference.get("latestWkid") or reference.get("wkid"))
-    if not code.isdecimal():
+    if not code.isdecimal() or len(code) > _LONGEST_CODE:
         return str(reference.get("wkt2") or reference.get("wkt") or "")
     if int(code) in _WEB_MERCATOR:
         return "EPSG:3857"

@@ -11,7 +11,8 @@ from wakeline.core.units import SECOND, to_instant
 from wakeline.formats.decoders.ledger import Ledger
 
 _LINE = re.compile(
-    rb"(?P<before>[^\\!$]*)(?:\\(?P<tags>[^\\]*)\\+)*"
+    # Tag blocks are never given back: a run of backslashes splits into them in countless ways.
+    rb"(?P<before>[^\\!$]*)(?:\\[^\\]*+\\(?:\\++[^\\!$][^\\]*+\\)*+\\*+)?"
     rb"(?P<sentence>[!$](?P<body>[^*]*)\*(?P<checksum>[0-9A-Fa-f]{2}))(?P<after>.*)"
 )
 _AIS = re.compile(rb"..VD[MO],([1-9]),([1-9]),(\d*),(\w?),([0-W`-w]*),([0-5])")

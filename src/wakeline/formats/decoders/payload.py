@@ -63,13 +63,12 @@ class Payload:
     def text(self, encoding: str = "utf-8") -> str:
         try:
             return self.read().decode(encoding).removeprefix("\ufeff")
-        except LookupError:
-            message = f"'{encoding}' is not a known encoding."
-            raise ConfigError(message, "encoding", hint=ENCODING_HINT) from None
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1 + self.before
             message = f"{self} is not {encoding.upper()} text: see line {line}."
-            raise ConfigError(message, "encoding", hint=ENCODING_HINT) from None
+        except (LookupError, ValueError):
+            message = f"'{encoding}' is not a known encoding."
+        raise ConfigError(message, "encoding", hint=ENCODING_HINT)
 
     def place(self, unit: str, number: int) -> str:
         """Where the user finds a record: "ais.csv line 7"."""

@@ -13,6 +13,8 @@ WHOLE = "."
 # How far down records are looked for.
 DEEPEST_ROOT = 8
 
+_MOST_IDS = 20
+_LONGEST_ID = 1_000
 _POSITION = re.compile(
     r"(?:^|_)(?:lat|latitude|lon|long|lng|longitude|x|y|geometry|coordinates|wkt)$", re.IGNORECASE
 )
@@ -66,21 +68,27 @@ def with_owner(records: list[Any], owner: dict[str, Any], options: InputOptions)
     """Records with the ids and key fields that are written once, on the object around them."""
     if not records or type(records[0]) is not dict:
         return records
-    keys = (*options.track, *options.time)
     # Around records that have ids of their own, a bare `id` is that of the reply.
     others = ("id",) if has_identity(records[0], options) else ()
-    shared = {
-        name: value
-        for name, value in owner.items()
-        if type(value) in (str, int, float)
-        and (
-            options.name_of(name) in keys
-            or (_IDENTITY.fullmatch(name) and name.lower() not in others)
-        )
-    }
+    shared = owners_keys(owner, options, others)
     if not shared:
         return records
     return [shared | record if type(record) is dict else record for record in records]
+
+
+def owners_keys(
+    owner: dict[str, Any], options: InputOptions, left_out: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Its key fields and first ids. Each is copied to every record, so they are few and short."""
+    keys = (*options.track, *options.time)
+    plain = {
+        name: value
+        for name, value in owner.items()
+        if type(value) in (str, int, float) and len(str(value)) <= _LONGEST_ID
+    }
+    ids = [name for name in plain if _IDENTITY.fullmatch(name) and name.lower() not in left_out]
+    del ids[_MOST_IDS:]
+    return {name: plain[name] for name in plain if name in ids or options.name_of(name) in keys}
 
 
 def refuse_error_reply(document: Any, payload: Payload, options: InputOptions) -> None:

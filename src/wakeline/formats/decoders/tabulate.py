@@ -3,7 +3,7 @@
 The work goes a column at a time through `map` and `set`, so that no Python code runs per row.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, compress, islice, repeat
 from types import NoneType
@@ -16,7 +16,7 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import json_text
 from wakeline.formats.decoders.ledger import Ledger
-from wakeline.formats.decoders.limits import MAX_FIELDS, MAX_NESTING, TOO_DEEP
+from wakeline.formats.decoders.limits import MAX_FIELDS, MAX_NESTING, TOO_DEEP, check_cells
 from wakeline.formats.decoders.names import positional_name, unique_names
 from wakeline.formats.records import GEOMETRY, NUMBER, Records
 
@@ -110,7 +110,14 @@ def _columns(
 ) -> list[tuple[pl.Series, bool]]:
     whole = {options.geometry}
     whole |= {name for name, field in options.fields.items() if field.rename in whole - {None}}
-    leaves = list(islice(_leaves(rows, "", 0, whole if options.flatten else None), MAX_FIELDS + 1))
+    cells = 0
+
+    def count_column() -> None:
+        nonlocal cells
+        check_cells(cells := cells + len(rows), ledger.payload)
+
+    found = _leaves(rows, "", 0, whole if options.flatten else None, count_column)
+    leaves = list(islice(found, MAX_FIELDS + 1))
     if len(leaves) > MAX_FIELDS:
         message = f"{ledger.payload} has more than {MAX_FIELDS:,} fields."
         raise ConfigError(message, "root", hint="Set `root`, or `flatten: false`.")
@@ -121,12 +128,17 @@ def _columns(
 
 
 def _leaves(
-    rows: Sequence[Any], prefix: str, depth: int, whole: set[str | None] | None
+    rows: Sequence[Any],
+    prefix: str,
+    depth: int,
+    whole: set[str | None] | None,
+    count_column: Callable[[], None],
 ) -> Iterator[_Leaf]:
     """`whole` names the fields that are not flattened; None stands for all."""
     if depth > MAX_NESTING:
         raise RecursionError
     for key in dict.fromkeys(chain.from_iterable(rows)):
+        count_column()
         values: list[Any] = list(map(dict.get, rows, repeat(key)))
         kinds = frozenset(map(type, values))
         name = f"{prefix}_{key}" if prefix and key else prefix or key
@@ -136,7 +148,7 @@ def _leaves(
         if len(kinds) > 1:
             # A plain value among objects keeps the field's own name.
             values = [v if type(v) is dict else {} if v is None else {"": v} for v in values]
-        yield from _leaves(values, name, depth + 1, whole)
+        yield from _leaves(values, name, depth + 1, whole, count_column)
 
 
 def _has_geometry(values: list[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -16,6 +17,7 @@ from wakeline.formats.decoders.roots import (
     choose_root,
     has_identity,
     has_position,
+    owners_keys,
     with_owner,
 )
 from wakeline.formats.decoders.tabulate import tabulate_text
@@ -44,21 +46,29 @@ def decode(payload: Payload, options: InputOptions) -> Records:
         lists: dict[str, list[Any]] = {}
         outside = _without_lists(document, (), lists, options)
         root = choose_root(outside, lists, payload, options)
-    rows = []
-    for parent, elements in groupby(_follow(root, document), lambda element: element.getparent()):
-        rows += with_owner(list(filter(None, map(to_record, elements))), _around(parent), options)
+    rows = _rows(_follow(root, document), options)
     records = tabulate_text(rows, Ledger(payload, "record"), options)
     return replace(records, derived={"root": root} if rows else {})
 
 
-def _around(parent: Element | None) -> dict[str, Any]:
-    """The plain values of an element and of those above it. The nearest has its name's value."""
-    if parent is None:
-        return {}
-    # They come before the records, which may be many.
-    plain = takewhile(lambda child: not len(child) and not child.attrib, children(parent))
-    texts = {local_name(child): text_of(child) for child in plain}
-    return _around(parent.getparent()) | xml_tree.attributes_of(parent) | texts
+def _rows(elements: list[Element], options: InputOptions) -> list[dict[str, Any]]:
+    @cache
+    def around(parent: Element | None) -> dict[str, Any]:
+        """The keys of an element and of those above it. The nearest has its name's value."""
+        if parent is None:
+            return {}
+        # They come before the records, which may be many.
+        plain = takewhile(lambda child: not len(child) and not child.attrib, children(parent))
+        texts = {local_name(child): text_of(child) for child in plain}
+        owner = around(parent.getparent()) | xml_tree.attributes_of(parent) | texts
+        return owners_keys(owner, options)
+
+    rows = []
+    for parent, siblings in groupby(elements, lambda element: element.getparent()):
+        rows += with_owner(list(filter(None, map(to_record, siblings))), around(parent), options)
+    # It refers to itself, and would hold the whole document until the collector came by.
+    around.cache_clear()
+    return rows
 
 
 def _refuse_other_than_data(document: Element, payload: Payload, options: InputOptions) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from wakeline.formats.decoders import esrijson, wkb
 from wakeline.formats.decoders.ledger import Ledger
 from wakeline.formats.decoders.payload import Payload
+from wakeline.formats.decoders.wkb_screen import DEEPEST_COLLECTION, screened
 from wakeline.formats.rows.series import sample_of, written
 from wakeline.formats.rows.values import to_text
 
@@ -40,6 +41,7 @@ def looks_like_geometry(column: pl.Series) -> bool:
     return sample.str.contains(f"{_JSON}|{_WKT}|{_HEX_WKB}").sum() * 2 > len(sample)
 
 
+@np.errstate(all="ignore")
 def parse(column: pl.Series) -> Parsed:
     """Each value in whichever notation it has."""
     shapes = np.full(len(column), None, dtype=object)
@@ -54,14 +56,15 @@ def parse(column: pl.Series) -> Parsed:
         closed.extend(at[failed & ~shapely.is_missing(shapes[at])].tolist())
 
     if column.dtype == pl.Binary:
-        read(shapely.from_wkb, column.is_not_null().arg_true(), column.drop_nulls())
+        read(shapely.from_wkb, column.is_not_null().arg_true(), screened(column.drop_nulls()).safe)
     else:
         text = to_text(column).str.strip_chars()
         systems = "EPSG:" + text.str.extract(_SRID)
-        if len(rows := text.str.contains(_WKT).arg_true()):
+        if len(rows := _is_safe_wkt(text).arg_true()):
             read(shapely.from_wkt, rows, text.gather(rows).str.replace(_SRID, ""))
         if len(rows := text.str.contains(r"^(\\x)?0[01][0-9a-fA-F]+$").arg_true()):
-            read(shapely.from_wkb, rows, text.gather(rows).str.strip_prefix("\\x"))
+            stored = text.gather(rows).str.strip_prefix("\\x").str.decode("hex", strict=False)
+            read(shapely.from_wkb, rows, screened(stored).safe)
         if len(rows := text.str.starts_with("{").arg_true()):
             encoded, named = _from_json(text.gather(rows))
             read(shapely.from_wkb, rows, encoded)
@@ -70,6 +73,12 @@ def parse(column: pl.Series) -> Parsed:
         rows = pl.Series(np.flatnonzero(srids > 0))
         systems = systems.scatter(rows, "EPSG:" + pl.Series(srids).gather(rows).cast(pl.String))
     return Parsed(shapes, systems, sorted(closed))
+
+
+def _is_safe_wkt(text: pl.Series) -> pl.Series:
+    """GEOS recurses into collections with no limit, and Shapely has no curves."""
+    is_shallow = text.str.count_matches("(?i)collection") <= DEEPEST_COLLECTION
+    return text.str.contains(_WKT) & is_shallow & ~text.str.contains("(?i)circular|curve|surface")
 
 
 def _from_json(text: pl.Series) -> tuple[pl.Series, pl.Series]:

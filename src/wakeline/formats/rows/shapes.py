@@ -16,7 +16,7 @@ from wakeline.formats.rows.layout import Layout
 from wakeline.formats.rows.positions import check_degrees, stated_crs
 from wakeline.formats.rows.series import is_marker
 from wakeline.formats.rows.values import to_text
-from wakeline.geo.prepare import position_columns
+from wakeline.geo.prepare import TANGLED, position_columns
 from wakeline.geo.projection import is_wgs84
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,10 @@ def shapes(batch: Batch, layout: Layout) -> tuple[Mapping[str, pl.Series], str |
         frames.append(columns.with_columns(row=rows))
         repaired |= {rows[index]: fault for index, fault in faults.items()}
         foreign = foreign or crs
-    _name_repairs(repaired, batch, layout)
+    if tangled := [row for row, fault in repaired.items() if fault == TANGLED]:
+        is_tangled = pl.int_range(batch.height, eager=True).is_in(tangled)
+        batch.set_aside(is_tangled, f"The geometry {TANGLED}.", dropped=False)
+    _name_repairs({row: why for row, why in repaired.items() if why != TANGLED}, batch, layout)
     found = frames[0] if len(frames) == 1 else pl.concat(frames, how="diagonal").sort("row")
     hidden = found.drop("row").to_dict()
     if layout.live:

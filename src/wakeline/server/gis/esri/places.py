@@ -12,7 +12,7 @@ from wakeline.core.units import METRES
 from wakeline.formats.decoders.esri_geometry import as_geojson
 from wakeline.geo import antimeridian
 from wakeline.geo.buffer import buffers
-from wakeline.geo.repair import repair
+from wakeline.geo.repair import is_tangled, repair
 from wakeline.server.gis.areas import Relation, box_of, envelopes_meet, in_place, on_the_map
 from wakeline.server.gis.parameters import Parameters
 from wakeline.server.gis.systems import System
@@ -25,8 +25,6 @@ LONGEST_DISTANCE_M = 2_000_000
 _MOST_REPAIRED = 40
 _MOST_BUFFERED = 300
 _LONGEST_BUFFERED_DEGREES = 30
-# For an edge, on average. In a plain outline that is three, itself included.
-_MOST_NEIGHBOURS = 12
 # Edges are straight in the client's system, and are cut up so that they keep their course in ours.
 _PIECES = 4_096
 _FARTHEST = 1e12
@@ -123,7 +121,7 @@ def _drawn(given: dict[str, Any]) -> BaseGeometry:
     if len(parts) > MOST_PARTS or vertices > MOST_VERTICES:
         raise ConfigError(f"This has over {MOST_VERTICES:,} vertices or {MOST_PARTS} parts.")
     arrays = [_vertices(part) for part in parts]
-    if key != "points" and vertices > _MOST_REPAIRED and _is_tangled(arrays):
+    if key != "points" and vertices > _MOST_REPAIRED and is_tangled(arrays):
         raise ConfigError("This runs over itself too often.")
     parts = [each.tolist() for each in arrays]
     place = shapely.geometry.shape(as_geojson({key: parts[0] if key == "points" else parts}) or {})
@@ -132,17 +130,6 @@ def _drawn(given: dict[str, Any]) -> BaseGeometry:
     if vertices > _MOST_REPAIRED:
         raise ConfigError(f"This is not valid: {shapely.is_valid_reason(place)}.")
     return repair(place)
-
-
-def _is_tangled(paths: list[Floats]) -> bool:
-    """All work on a shape grows with how many of its edges come near each other."""
-    ends = np.concatenate([np.stack([path[:-1], path[1:]], axis=1) for path in paths])
-    edges = np.asarray(shapely.linestrings(ends))
-    index, left = shapely.STRtree(edges), _MOST_NEIGHBOURS * len(edges)
-    for some in np.array_split(edges, len(edges) // 50 + 1):
-        if (left := left - index.query(some).shape[1]) < 0:
-            return True
-    return False
 
 
 def _vertices(positions: Any) -> Floats:
