@@ -55,3 +55,33 @@ def test_mistakes_are_found_before_any_row(text, escape, said):
 def test_a_row_that_cannot_fill_the_template_is_unfit(text):
     with pytest.raises(UnfitRowError):
         Template(text).render({"speed": 0, "name": "a"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{{ " + "(" * 500,
+        "{% for a in name %}" * 25 + "{% endfor %}" * 25,
+        "{{ " + "9" * 5_000 + " }}",
+        "{% macro m(a, a) %}{% endmacro %}",
+    ],
+    ids=["brackets", "loops", "number", "argument"],
+)
+def test_what_python_cannot_compile_is_a_mistake(text):
+    with pytest.raises(ConfigError, match="This template"):
+        Template(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "when_small"),
+    [
+        ("{{ '#' * n }}", "###"),
+        ("{{ 2 ** n }}", "8"),
+        ("{{ 'a' | center(n) }}", " a "),
+        ("{{ 1234 | round(-n) }}", "1000"),
+    ],
+)
+def test_a_row_cannot_make_a_huge_value(text, when_small):
+    assert Template(text).render({"n": 3}) == when_small
+    with pytest.raises(UnfitRowError, match="limit"):
+        Template(text).render({"n": 10**6})

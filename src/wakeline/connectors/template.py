@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -23,6 +24,9 @@ Row = Mapping[str, Any]
 # For names that Jinja cannot spell: `row["Vessel Type"]`.
 _WHOLE_ROW = "row"
 _NULL_IN_NULL_OUT = ("abs", "capitalize", "lower", "round", "title", "trim", "upper")
+# A size may come from a row, as in `"#" * count`.
+_TAKE_A_SIZE = ("batch", "center", "indent", "round", "slice", "tojson")
+_LARGEST_SIZE = 100_000
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 
 
@@ -48,6 +52,11 @@ class Template:
             raise ConfigError(
                 f"Line {error.lineno} of this template cannot be read: {error.message}",
                 hint='A field is {{ name }}, or {{ row["a name with spaces"] }}.',
+            ) from None
+        except (RecursionError, SyntaxError, ValueError):
+            # Python's own limits, which Jinja leaves it to find.
+            raise ConfigError(
+                "This template is nested too deeply, repeats an argument or has too long a number."
             ) from None
 
     def check(self, schema: Schema) -> None:
@@ -86,7 +95,10 @@ def _environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
     # They would hide a misspelt or missing field, such as `range`.
     environment.globals.clear()
+    environment.intercepted_binops = frozenset(("*", "**"))
+    environment.binop_table |= {"*": _product, "**": _power}
     filters: dict[str, Any] = environment.filters
+    filters |= {name: _with_small_sizes(filters[name]) for name in _TAKE_A_SIZE}
     filters |= {name: _passing_null(filters[name]) for name in _NULL_IN_NULL_OUT}
     filters |= {
         "default": _default,
@@ -148,3 +160,34 @@ def _default(value: object, instead: object = "", also_if_empty: bool = False) -
 
 def _passing_null(function: Callable[..., object]) -> Callable[..., object]:
     return lambda value, *args, **more: None if value is None else function(value, *args, **more)
+
+
+def _with_small_sizes(function: Callable[..., object]) -> Callable[..., object]:
+    # Jinja hands some filters its context before the value.
+    first = 2 if hasattr(function, "jinja_pass_arg") else 1
+
+    @wraps(function)
+    def checked(*args: object, **more: object) -> object:
+        for size in (*args[first:], *more.values()):
+            _check_size(size)
+        return function(*args, **more)
+
+    return checked
+
+
+def _product(left: Any, right: Any) -> object:
+    for items, count in ((left, right), (right, left)):
+        if isinstance(items, str | list | tuple):
+            _check_size(len(items) * count)
+    return left * right
+
+
+def _power(base: Any, exponent: Any) -> object:
+    if isinstance(base, int):
+        _check_size(base.bit_length() * exponent)
+    return base**exponent
+
+
+def _check_size(size: object) -> None:
+    if isinstance(size, int) and abs(size) > _LARGEST_SIZE:
+        raise ValueError(f"a size is over the limit of {_LARGEST_SIZE:,}")
