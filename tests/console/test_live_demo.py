@@ -9,6 +9,14 @@ from tests.browser import watched_page
 from tests.serving import eventually
 
 
+def has_succeeded(client, analytic):
+    runs = f"/api/analytics/{analytic}/runs"
+    states = {each["state"] for each in client.get(runs).json()}
+    if not states & {"running", "succeeded"}:
+        client.post(runs, json={})
+    return "succeeded" in states
+
+
 def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_path):
     command = [sys.executable, "-m", "wakeline", "demo", "--port", "0"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
@@ -25,9 +33,7 @@ def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_p
 
             with httpx.Client(base_url=origin, params=address.params, trust_env=False) as client:
                 eventually(lambda: client.get("/api/layers/van_history").json().get("rows"))
-                client.post("/api/analytics/busy_places/runs", json={})
-                runs = "/api/analytics/busy_places/runs"
-                eventually(lambda: "succeeded" in client.get(runs).text, "a run")
+                eventually(lambda: has_succeeded(client, "busy_places"), "a run")
                 items = client.get("/api/status").json()["items"]
                 assert [each["problem"] for each in items] == [None] * 5
             public = f"{origin}/ogc/collections/vans_public"

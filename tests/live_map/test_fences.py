@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.harness import IN_SQUARE, Live, van
 from tests.live_map.yard import box, get, row, send, write_fences
 from tests.serving import eventually, write_items
 
@@ -81,6 +82,28 @@ def test_an_edit_keeps_all_else_in_a_users_file(server):
     delete(server, "theirs", changed)
     assert json.loads(file.read_text())["features"][0] == one | {"geometry": None}
     assert [each["name"] for each in get(server, "fences/theirs")["shapes"]] == ["Two", "Three"]
+
+
+def test_steps_can_still_use_the_fields_of_a_set_whose_last_fence_is_deleted(server):
+    only = {"properties": {"name": "Lane", "limit": 30}, "geometry": box(10)}
+    file = own_file(server, "limits", only, settings={"id": "name"})
+    (fence,) = get(server, "fences/limits")["shapes"]
+    assert change(server, "limits", fence, name="Another id").status_code == 422
+    steps = {
+        "visits": {"tool": "geofence", "with": "limits"},
+        "slow": {"tool": "filter_by_expression", "where": "fence_limit < 50"},
+    }
+    sources = {"limits": {"type": "file", "path": str(file), "id": "name"}}
+    run = Live(steps, sources, now=100).send(van(0, IN_SQUARE))
+    delete(server, "limits", fence)
+    run.edit(steps, sources).send(van(1, IN_SQUARE, id="b"))
+    assert [each["event"] for each in run.take()] == ["found", "lost"]
+
+
+def test_a_malformed_shape_is_not_sent_to_the_map(server):
+    shapes = [{"type": "Polygon"}, {"type": "Polygon", "coordinates": "x"}, "x", box(1)]
+    own_file(server, "rough", *({"id": n, "geometry": each} for n, each in enumerate(shapes)))
+    assert [each["geometry"] for each in get(server, "fences/rough")["shapes"]] == [box(1)]
 
 
 def test_a_change_to_a_fence_that_has_changed_is_refused(server):

@@ -9,7 +9,8 @@ from threading import Lock
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from shapely.geometry import shape
+from shapely.errors import ShapelyError
+from shapely.geometry import mapping, shape
 
 from wakeline.connectors.file.source import FileSource
 from wakeline.core.connector import Source
@@ -69,7 +70,8 @@ class FenceFile:
     def fences(self) -> list[Fence]:
         features = self._read()["features"]
         naming = self._naming(features)
-        return [self._fence(each, naming) for each in features if each.get("geometry")]
+        fences = (self._fence(each, naming) for each in features if each.get("geometry"))
+        return [each._replace(geometry=drawn) for each in fences if (drawn := _drawable(each))]
 
     def add(self, name: str, geometry: Json) -> Fence:
         _check(geometry)
@@ -192,6 +194,14 @@ def _properties(feature: Json) -> Json:
 
 def _fields(features: list[Json]) -> set[str]:
     return {n for each in features for n, value in _properties(each).items() if value is not None}
+
+
+def _drawable(fence: Fence) -> Json | None:
+    """Its geometry with closed rings. None for a malformed one, which analytics reject too."""
+    try:
+        return dict(mapping(shape(fence.geometry)))
+    except (ShapelyError, ValueError, TypeError, LookupError, AttributeError):
+        return None
 
 
 def _check(geometry: Json) -> None:

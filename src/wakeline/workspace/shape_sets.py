@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
+from wakeline.analytic.draft import Draft, Shelf
 from wakeline.analytic.yaml_file import YamlFile
 from wakeline.core.columns import ID, X
 from wakeline.core.connector import Source, Table, Wanted
@@ -163,7 +163,7 @@ def _definition(workspace: Workspace, kind: Kind, file: Path) -> Definition:
     if kind == "analytics":
         return Definition(replace(Draft.from_disk(file), environment=environment), offline=True)
     naming = json.dumps({"outputs": {"map": {"type": "stdout", "from": file.stem}}})
-    shelf = {kind: {file.stem: YamlFile(file)}}
+    shelf: Shelf = {kind: {file.stem: YamlFile(file)}}
     return Definition(Draft(YamlFile(file, naming), shelf, environment))
 
 

@@ -1,5 +1,5 @@
 import { useMutation, useQuery } from "@tanstack/react-query";
-import { ChevronLeft, ChevronRight, Send } from "lucide-react";
+import { Send } from "lucide-react";
 import { useState } from "react";
 import { api, type Models, reply } from "../../api/client";
 import { queries } from "../../api/queries";
@@ -19,6 +19,7 @@ import {
   type Tone,
   toast,
 } from "../../ui";
+import { Pager } from "../../ui/Pager";
 import type { Item, Items } from "./Tables";
 
 type Row = Models["SetAsideRow"];
@@ -178,22 +179,7 @@ function Rows({ item, onUse }: { item: Item; onUse: () => void }) {
                   ),
               )}
               <span className="grow" />
-              <span className="muted">
-                {formatCount(offset + 1)}–{formatCount(offset + rows.length)} of{" "}
-                {formatCount(total)}
-              </span>
-              <IconButton
-                icon={ChevronLeft}
-                label="Newer rows"
-                disabled={!offset}
-                onClick={() => setOffset(offset - PAGE_ROWS)}
-              />
-              <IconButton
-                icon={ChevronRight}
-                label="Older rows"
-                disabled={offset + PAGE_ROWS >= total}
-                onClick={() => setOffset(offset + PAGE_ROWS)}
-              />
+              <Pager offset={offset} size={PAGE_ROWS} total={total} onChange={setOffset} />
             </div>
             {confirming && (
               <Confirm

@@ -1,9 +1,10 @@
-import { keepPreviousData, useMutation, useQuery } from "@tanstack/react-query";
+import { useMutation, useQuery } from "@tanstack/react-query";
 import type { FeatureCollection } from "geojson";
-import { ChevronLeft, ChevronRight, Download, RefreshCw } from "lucide-react";
+import { Download, RefreshCw } from "lucide-react";
 import { lazy, Suspense, useState } from "react";
 import { api, reply, send } from "../../api/client";
 import { Button, Empty, formatCount, IconButton, Loaded, Loading, RowsTable } from "../../ui";
+import { Pager } from "../../ui/Pager";
 import type { Layer } from "./layer";
 
 const RowsMap = lazy(async () => ({ default: (await import("../../map/RowsMap")).RowsMap }));
@@ -15,8 +16,8 @@ const FORMATS = { csv: "CSV", geojson: "GeoJSON", parquet: "Parquet" };
 /** A layer's rows, newest first, as a table or on a map. */
 export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
   const [typed, setTyped] = useState("");
-  const [{ where, page }, setAsked] = useState({ where: "", page: 0 });
-  const [offset, limit] = asMap ? [0, MAP_ROWS] : [page * TABLE_ROWS, TABLE_ROWS];
+  const [{ where, first }, setAsked] = useState({ where: "", first: 0 });
+  const [offset, limit] = asMap ? [0, MAP_ROWS] : [first, TABLE_ROWS];
   const query = { where, offset, limit, descending: layer.keep === "all" };
   const rows = useQuery({
     queryKey: ["layers", layer.name, query],
@@ -27,8 +28,7 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
           signal,
         }),
       ),
-    placeholderData: (old, last) =>
-      last?.meta?.asMap === asMap ? keepPreviousData(old) : undefined,
+    placeholderData: (old, last) => (last?.meta?.asMap === asMap ? old : undefined),
     meta: { asMap },
     // Only the latest positions move. History holds still while it is read.
     refetchInterval: ({ state }) =>
@@ -45,7 +45,7 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
           className="row nowrap"
           onSubmit={(event) => {
             event.preventDefault();
-            setAsked({ where: typed, page: 0 });
+            setAsked({ where: typed, first: 0 });
           }}
         >
           <input
@@ -75,7 +75,6 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
           const { features, fields, total } = found;
           if (!total)
             return <Empty title={where ? "No row meets this condition" : "No rows yet"} />;
-          const end = offset + features.length;
           return (
             <>
               {asMap ? (
@@ -96,26 +95,22 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
                   />
                 </div>
               )}
-              <div className="row end">
-                <span className="muted">
-                  {formatCount(offset + 1)}–{formatCount(end)} of {formatCount(total)}
-                  {query.descending && ", last stored first"}
+              <div className="row spread">
+                <span className="muted small">
+                  {features.length < total &&
+                    asMap &&
+                    `Shows ${formatCount(features.length)} of ${formatCount(total)} rows. `}
+                  {query.descending &&
+                    (!asMap || features.length < total) &&
+                    "The last stored come first."}
                 </span>
                 {!asMap && (
-                  <>
-                    <IconButton
-                      icon={ChevronLeft}
-                      label="Previous page"
-                      disabled={!page}
-                      onClick={() => setAsked({ where, page: page - 1 })}
-                    />
-                    <IconButton
-                      icon={ChevronRight}
-                      label="Next page"
-                      disabled={end >= total}
-                      onClick={() => setAsked({ where, page: page + 1 })}
-                    />
-                  </>
+                  <Pager
+                    offset={offset}
+                    size={limit}
+                    total={total}
+                    onChange={(first) => setAsked({ where, first })}
+                  />
                 )}
               </div>
             </>

@@ -79,7 +79,7 @@ function Fences({ set, picked, onFind, onEdit }: FencesProps) {
   ];
   const isUnused =
     items.find(({ kind, name }) => kind === "sources" && name === set.name)?.used_by.length === 0;
-  const feed = items.find(({ kind }) => kind === "feeds")?.name;
+  const feed = items.find(({ kind, state }) => kind === "feeds" && state !== "invalid")?.name;
   return (
     <>
       <ul className="plain entries">

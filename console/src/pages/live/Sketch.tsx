@@ -178,12 +178,13 @@ const dotOf = ({ position, isCorner }: Handle): Feature => ({
   geometry: { type: "Point", coordinates: position },
 });
 
+/** Its edges are lines of their own, since a shape that has no area yet is not drawn. */
 function outlineOf(parts: Draft["parts"]) {
   const closed = parts.map((rings) => rings.map((ring) => [...ring, ...ring.slice(0, 1)]));
-  const first = closed[0]?.[0] ?? [];
-  const geometry: Feature["geometry"] =
-    first.length > 3
-      ? { type: "MultiPolygon", coordinates: closed }
-      : { type: "LineString", coordinates: first };
-  return collection(first.length ? [{ type: "Feature", properties: null, geometry }] : []);
+  const geometries: Feature["geometry"][] = [
+    { type: "MultiPolygon", coordinates: closed },
+    { type: "MultiLineString", coordinates: closed.flat() },
+  ];
+  const drawn = parts.flat(2).length > 1 ? geometries : [];
+  return collection(drawn.map((geometry) => ({ type: "Feature", properties: null, geometry })));
 }

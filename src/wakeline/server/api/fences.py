@@ -115,8 +115,7 @@ def get_shapes(name: str, workspace: CurrentWorkspace) -> FenceShapes:
     version, reason = found.version, None
     try:
         fences = found.fence_file(workspace.root).fences()
-        drawn = [each for each in fences if isinstance(each.geometry, dict)]
-        shapes, has_more = list(map(_shape, drawn[:MOST_SHAPES])), len(drawn) > MOST_SHAPES
+        shapes, has_more = list(map(_shape, fences[:MOST_SHAPES])), len(fences) > MOST_SHAPES
     except NotEditableError as error:
         (rows, has_more), reason = found.shapes(), error.message
         shapes = [

@@ -27,7 +27,7 @@ class FeedNews(NamedTuple):
     name: str
     # Whether the positions replace all that the watcher has.
     is_whole: bool
-    count: int
+    tracks: int
     positions: pl.DataFrame
 
 

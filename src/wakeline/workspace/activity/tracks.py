@@ -61,11 +61,12 @@ class Tracks:
         return self._rows.filter(pl.col(TRACK) == track)
 
     def _add(self, rows: pl.DataFrame, version: int) -> None:
-        if rows.is_empty() or not {TRACK, TIME, X} <= set(rows.columns):
+        if rows.is_empty() or TRACK not in rows or TIME not in rows:
             return
         # A replay's rows are never late. Its time goes back only when it starts again.
         clock = pl.lit(0, pl.Int64) if isinstance(self._settings, Recording) else pl.col(TIME)
-        rows = rows.with_columns(clock.alias(_CLOCK))
+        unknown = {name: pl.lit(None, pl.Float64) for name in (X, Y) if name not in rows}
+        rows = rows.with_columns(clock.alias(_CLOCK), **unknown)
         latest = pl.concat([self._rows, rows], how="diagonal_relaxed")
         latest = latest.sort(_CLOCK, maintain_order=True).unique(TRACK, keep="last")
         new = rows.select(track=TRACK, time=TIME, clock=_CLOCK, x=X, y=Y)
