@@ -135,7 +135,9 @@ def main() -> None:
             line = f"{job:13} {whole.seconds:6.1f} s {whole.peak_mb:6,.0f} MB"
             line += f" {whole.seconds / tenth.seconds / 10:5.2f} x the time a row of a tenth"
             if job in peer:
-                ratio = peer[job] * options.rows / (whole.seconds - start_up.seconds)
+                # In a small run, start-up varies by more than the work takes.
+                working = max(whole.seconds - start_up.seconds, whole.seconds / 10)
+                ratio = peer[job] * options.rows / working
                 line += f", {ratio:,.0f} x MovingPandas"
             print(line, flush=True)
 

@@ -5,6 +5,12 @@ from tests.servers import azure, s3  # noqa: F401
 from wakeline.connectors.file import FileSource
 from wakeline.engine import batch
 from wakeline.engine.sorting import SpillFile
+from wakeline.formats.rows import pieces
+
+
+@pytest.fixture(autouse=True)
+def few_rows_come_in_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "_BUFFERS_LOADED_WHOLE", 0)
 
 
 @pytest.fixture

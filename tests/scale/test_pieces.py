@@ -62,6 +62,12 @@ def test_the_hour_that_a_clock_change_repeats_is_read_as_one(tmp_path, both_ways
     assert rows["vans"]["t"].n_unique() == COUNT
 
 
+def test_a_last_line_of_totals_is_no_row(tmp_path, both_ways):
+    text = "\n".join([HEADER, *lines(), f"Total,,,,{sum(range(COUNT))}", ""])
+    (tmp_path / "a.csv").write_text(text)
+    assert both_ways({"path": "a.csv", "time": "none"})[0].rejected == 1
+
+
 def test_another_encoding(tmp_path, both_ways):
     text = "\r\n".join([HEADER, *last_is("Genève")])
     (tmp_path / "a.csv").write_bytes(text.encode("cp1252"))

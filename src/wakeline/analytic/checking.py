@@ -25,11 +25,11 @@ def check(path: Path) -> Iterator[str]:
         if name not in schemas:
             yield "  Its fields show when rows arrive. Give the feed `fields` or a `sample`."
             continue
-        if table := plan.tables.get(name):
+        if rows := plan.sources.glanced.get(name):
+            yield f"  About {rows:,} rows. Later rows may widen the types of the first:"
+        elif table := plan.tables.get(name):
             rejected = int(table.rejects["dropped"].sum())
             yield f"  {table.rows.height:,} rows" + (f", {rejected:,} rejected" if rejected else "")
-        elif pieces := plan.sources.pieces.get(name):
-            yield f"  About {pieces.rows:,} rows. Later rows may widen the types of the first:"
         yield from _described(schemas[name])
     unchecked = "" if schemas.keys() >= items.keys() else ", as far as its fields are known"
     yield f"{path} is a valid {'live' if definition.is_live else 'batch'} analytic{unchecked}."

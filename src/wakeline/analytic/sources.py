@@ -30,7 +30,9 @@ class Sources:
         self._is_glance, self._elsewhere = is_glance, elsewhere
         # Each source is in one or the other.
         self.tables: dict[str, Table] = {}
-        self.pieces: dict[str, Pieces] = {}
+        self._in_pieces: dict[str, Pieces] = {}
+        # About how many rows there are of those that were only glanced at.
+        self.glanced: dict[str, int] = {}
 
     def open(self, names: Iterable[str], given: Mapping[str, Given]) -> None:
         names = [name for name in names if isinstance(self._definition.inputs[name], Source)]
@@ -43,10 +45,10 @@ class Sources:
             if isinstance(opened := future.result(), Table):
                 self.tables[name] = opened
             else:
-                self.pieces[name] = opened
+                self._in_pieces[name] = opened
 
     def rows(self, name: str) -> Table | Pieces:
-        return self.tables.get(name) or self.pieces[name]
+        return self.tables.get(name) or self._in_pieces[name]
 
     def schema(self, name: str) -> Schema:
         return self.rows(name).schema
@@ -54,7 +56,7 @@ class Sources:
     def whole(self, name: str) -> Table:
         if name not in self.tables:
             with under(*self._definition.key_of(name)):
-                self.tables[name] = _joined(self.pieces.pop(name))
+                self.tables[name] = _joined(self._in_pieces.pop(name))
         return self.tables[name]
 
     def load(self, name: str) -> Table:
@@ -73,6 +75,7 @@ class Sources:
                     loaders = [partial(_within, load, span) for load in pieces.loaders]
                     pieces = replace(pieces, loaders=loaders)
                 if self._is_glance and len(pieces.loaders) > 1:
+                    self.glanced[name] = pieces.rows
                     return replace(pieces, loaders=pieces.loaders[:1], starts=None)
                 return pieces if len(pieces.loaders) > 1 or self._elsewhere else _joined(pieces)
         return self.load(name)

@@ -9,6 +9,7 @@ import polars as pl
 from wakeline.core.board import Following
 from wakeline.core.columns import NOW, ORDER, TIME
 from wakeline.core.errors import under
+from wakeline.core.frames import with_series
 from wakeline.core.moments import RETEST
 from wakeline.core.operators import (
     GatherOperator,
@@ -107,7 +108,7 @@ class Flow:
             self.rows_taken += rows.height
             if not arrivals.is_numbered:
                 order = pl.int_range(first, self.rows_taken, eager=True).alias(ORDER)
-                rows = rows.with_columns(order)
+                rows = with_series(rows, order)
             batch.frames[name] = conform(rows, self.graph.schemas[name].columns)
         return batch
 

@@ -22,7 +22,6 @@ _FEWEST_ROWS_A_BLOCK = 4
 class Block(NamedTuple):
     offset: int
     length: int
-    rows: int
     # Once it is read.
     size: int
     twins: Twins
@@ -36,10 +35,6 @@ class Run:
     blocks: Sequence[Block]
     # The keys of each block's first row.
     firsts: pl.DataFrame
-
-    @property
-    def rows(self) -> int:
-        return sum(block.rows for block in self.blocks)
 
     def read(self, block: Block) -> pl.DataFrame:
         try:
@@ -75,7 +70,7 @@ class SpillFile:
             height = max(buffer_bytes() // MOST_RUNS_MERGED // a_row, _FEWEST_ROWS_A_BLOCK)
             slim, twins = without_twins(rows)
             for part in slim.iter_slices(height):
-                blocks.append(Block(*self._add(part), part.height, part.height * a_row, twins))
+                blocks.append(Block(*self._add(part), part.height * a_row, twins))
             firsts.append(rows.select(keys).gather_every(height))
         return Run(self._path or self._file, blocks, pl.concat(firsts, how="diagonal_relaxed"))
 

@@ -65,7 +65,11 @@ def _without_totals(frame: pl.DataFrame, layout: Layout, ledger: Ledger) -> pl.D
         return frame
     numbers = cells.select(pl.all().str.replace(",", ".").cast(pl.Float64, strict=False))
     total, above = pl.all().last(), pl.all().head(len(cells) - 1).sum()
-    if not any(numbers.select(total.is_close(above, rel_tol=1e-4) & (total != 0)).row(0)):
+    adds_up = total.is_close(above, rel_tol=1e-4)
+    if ledger.payload.before:
+        # These are only the last lines of the file, which a total must outweigh.
+        adds_up = total.abs() > pl.all().head(len(cells) - 1).abs().sum()
+    if not any(numbers.select(adds_up & (total != 0)).row(0)):
         return frame
     line = layout.delimiter.join(cell or "" for cell in cells.row(-1))
     ledger.reject(frame[NUMBER][-1], "The line holds totals.", line)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import orjson
 import polars as pl
 
 from wakeline.core.errors import ConfigError
@@ -12,6 +13,8 @@ from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import esrijson, geojson, json_text
 from wakeline.formats.decoders.json_paths import EACH, at, from_columns, is_keyed_by_id, keyed_path
 from wakeline.formats.decoders.ledger import Ledger
+from wakeline.formats.decoders.limits import MAX_FIELDS
+from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.decoders.roots import (
     DEEPEST_ROOT,
@@ -24,8 +27,13 @@ from wakeline.formats.decoders.roots import (
 from wakeline.formats.decoders.tabulate import is_geometry, tabulate
 from wakeline.formats.records import NUMBER, Records
 
+# Bytes. For fewer, it is not worth loading.
+_WORTH_A_KERNEL = 2**17
+
 
 def decode(payload: Payload, options: InputOptions) -> Records:
+    if not options.root and (records := _alike_lines(payload, options)):
+        return records
     values, numbers, ledger = json_text.parse(payload)
     if len(values) == 1:
         refuse_error_reply(values[0], payload, options)
@@ -65,6 +73,27 @@ def decode_rows(rows: list[Any], payload: Payload, options: InputOptions) -> Rec
     if root and any(type(row) is dict and root.split(".")[0] in row for row in rows):
         rows, numbers = _spread(*_follow(root, rows, numbers, ledger, options), ledger)
     return _records(rows, numbers, ledger, options)
+
+
+def _alike_lines(payload: Payload, options: InputOptions) -> Records | None:
+    """The quick way with a message of many flat records that are all written alike."""
+    if not payload.is_message or payload.size < _WORTH_A_KERNEL:
+        return None
+    text = payload.read()
+    try:
+        first = orjson.loads(line := text[: text.index(b"\n", 0, -1)])
+    except ValueError:
+        return None
+    if type(first) is not dict or not 0 < len(first) <= MAX_FIELDS or _dialect([first], options):
+        return None
+    if (names := list(first)) != unique_names(names):
+        return None
+    from wakeline.formats.decoders.json_columns import columns_of
+
+    if (frame := columns_of(text, line, names)) is None:
+        return None
+    numbers = pl.int_range(1, frame.height + 1, eager=True).alias(NUMBER)
+    return Records(frame.hstack([numbers]), unit="line")
 
 
 def _derived_root(values: list[Any], payload: Payload, options: InputOptions) -> str | None:

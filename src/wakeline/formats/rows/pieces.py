@@ -29,6 +29,8 @@ Piece = Sequence[Part]
 _PIECES_A_BUFFER = 8
 # No file grows by more than this when it is decoded, but for freaks.
 _MOST_GROWTH = 64
+# Up to so many buffers, it is better to load a source whole than to read it twice.
+_BUFFERS_LOADED_WHOLE = 2
 # Up to so many buffers, a trip to disk costs less than a second reading to learn the order.
 _BUFFERS_SPILLED_UNSEEN = 8
 
@@ -40,9 +42,7 @@ def to_pieces(files: Sequence[File], options: InputOptions, wanted: Wanted) -> P
         return None
     parts = [p for each in spread([partial(split, f, options, most) for f in files]) for p in each]
     pieces = _grouped(parts, most)
-    weight = sum(part.weight for part in parts)
-    fits = weight * 2 < buffer_bytes() and not wanted.span
-    if not wanted.elsewhere and (fits or len(pieces) < 2):
+    if not wanted.elsewhere and len(pieces) < 2:
         return None
 
     reader = Reader(options, wanted.needs, wanted.fields, _telling_names(files))
@@ -55,17 +55,21 @@ def to_pieces(files: Sequence[File], options: InputOptions, wanted: Wanted) -> P
     if span := wanted.span:
         pieces = _grouped([p for p in parts if _may_overlap(_times(p, reader), *span)], most)
 
+    weight = sum(part.weight for piece in pieces for part in piece)
     starts = [[_times(part, reader) for part in piece] for piece in pieces]
     is_timed = all(map(all, starts))
     pays_to_look = first.is_in_order and weight > buffer_bytes() * _BUFFERS_SPILLED_UNSEEN
     is_settled = are_alike and _is_settled(first, reader) and (is_timed or not pays_to_look)
     if first.error or (pieces and not (wanted.is_glance or is_settled)):
+        fits = sum(part.weight for part in parts) < buffer_bytes() * _BUFFERS_LOADED_WHOLE
+        if fits and not wanted.elsewhere:
+            return None
         return _surveyed(reader, first, pieces or [parts[:1]], spread)
     reader.layout().announce()
     return Pieces(
         first.schema,
         [partial(reader.load, piece, first.schema) for piece in pieces],
-        round(rows_a_byte * sum(part.weight for piece in pieces for part in piece)),
+        round(rows_a_byte * weight),
         [min(each.first for each in times if each) for times in starts] if is_timed else None,
     )
 
