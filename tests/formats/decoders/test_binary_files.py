@@ -1,10 +1,12 @@
 """Parquet, Shapefile and GeoPackage."""
 
 import io
+import json
 import math
 import sqlite3
 import struct
 import zipfile
+from base64 import b64decode, b64encode
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -139,3 +141,40 @@ def test_a_geopackage_view_is_not_run(tmp_path):
         database.commit()
     with pytest.raises(RunError, match="Views and tiles are not read"):
         read(tmp_path / "a.gpkg")
+
+
+@pytest.mark.parametrize("covering", ["x", {"bbox": [1]}, {"bbox": {"xmin": ["shape"]}}])
+def test_a_wrong_note_of_boxes_is_passed_over(covering):
+    geo = {"primary_column": "shape", "columns": {"shape": {"covering": covering}}}
+    stored = pl.DataFrame({"shape": [shapely.Point(1, 2).wkb]})
+    stored.write_parquet(data := io.BytesIO(), metadata={"geo": json.dumps(geo)})
+    assert wkt(read(data.getvalue())) == ["POINT (1 2)"]
+
+
+def test_parquet_geometry_that_is_nested_without_end():
+    deep = bytes.fromhex("010700000001000000" * 50_000 + "010700000000000000")
+    geo = json.dumps({"primary_column": "shape", "columns": {"shape": {}}})
+    pl.DataFrame({"shape": [deep]}).write_parquet(data := io.BytesIO(), metadata={"geo": geo})
+    assert "not valid WKB" in rejected(read(data.getvalue()))["row 1"]
+
+
+def test_parquet_whose_time_zone_is_not_text():
+    stored = pl.DataFrame({"at": [datetime(2026, 1, 15, tzinfo=UTC)]})
+    stored.write_parquet(data := io.BytesIO())
+    schema = pl.read_parquet_metadata(io.BytesIO(data.getvalue()))["ARROW:schema"].encode()
+    damaged = b64encode(b64decode(schema).replace(b"UTC", b"U\xffC"))
+    with pytest.raises(RunError, match="damaged Parquet"):
+        read(data.getvalue().replace(schema, damaged))
+
+
+def test_a_prj_file_in_another_encoding(tmp_path):
+    ZONES.to_file(tmp_path / "zones.shp")
+    prj = tmp_path / "zones.prj"
+    prj.write_bytes(prj.read_bytes().replace(b'PROJCS["', b'PROJCS["R\xe9seau '))
+    assert "Long_Island" in read(tmp_path / "zones.shp").crs
+
+
+def test_a_geopackage_whose_tables_are_described_in_no_encoding(tmp_path):
+    ZONES.to_file(path := tmp_path / "zones.gpkg")
+    with pytest.raises(RunError, match="damaged GeoPackage"):
+        read(path.read_bytes().replace(b"CREATE TABLE", b"CREATE \x8bABLE"))

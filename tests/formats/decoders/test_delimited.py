@@ -175,3 +175,10 @@ def test_empty_lines_cannot_multiply_many_fields():
 def test_an_encoding_that_python_has_but_cannot_use(encoding):
     with pytest.raises(ConfigError, match="not a known encoding"):
         read("a\n1\n", encoding=encoding)
+
+
+def test_thousands_of_fields_with_quotes_and_a_short_line():
+    header = ",".join(f"k{n}" for n in range(4_000))
+    records = read(header + "\n" + '"1,""",' * 3_999 + "2\n3\n", "wide.csv")
+    assert records.frame.select("k0", "k3999").rows() == [('1,"', "2")]
+    assert rejected(records) == {"wide.csv line 3": "The line has 1 field, not 4000."}

@@ -160,3 +160,14 @@ def test_max_future_rejects_rows_ahead_of_the_clock():
 def test_an_end_time_takes_the_order_of_day_and_month_from_the_time():
     table = read("to,since\n01/02/2020,13/01/2020\n", time="since", end_time="to")
     assert table.rows["to"].to_list() == [utc("2020-02-01")]
+
+
+@pytest.mark.parametrize("hour", ["%k", "%_H", "%0H", "%-H"])
+def test_an_hour_alone_however_it_is_padded(hour):
+    times = column("2026-01-15 8", time="v", time_format=f"%Y-%-m-%_d {hour}")
+    assert times == [utc("2026-01-15 08:00")]
+
+
+def test_seconds_need_an_hour():
+    with pytest.raises(ConfigError, match="seconds but no hour"):
+        column("2026-01-15 8", time="v", time_format="%F %S")

@@ -13,6 +13,8 @@ from wakeline.formats.records import NUMBER
 _LINE = "line"
 # A quote that is still open after this many lines is a stray one.
 MOST_LINES_IN_RECORD = 500
+# A pattern is compiled with a copy for each repeat, up to a limit on its size.
+_MOST_REPEATS = 300
 
 
 def read_cells(source: Path | bytes, layout: Layout, skipped: int) -> pl.LazyFrame:
@@ -37,7 +39,11 @@ def is_regular(layout: Layout) -> pl.Expr:
     """Whether a line is one whole record, quoted by the book."""
     delimiter = f"\\x{ord(layout.delimiter):02x}"
     cell = f'(?:"(?:[^"]|"")*"|[^"{delimiter}]*)'
-    return pl.col(_LINE).str.contains(f"^{cell}(?:{delimiter}{cell}){{{layout.width - 1}}}$")
+    line, gaps = pl.col(_LINE), layout.width - 1
+    if gaps <= _MOST_REPEATS:
+        return line.str.contains(f"^{cell}(?:{delimiter}{cell}){{{gaps}}}$")
+    found = line.str.replace_all('"[^"]*"', "").str.count_matches(delimiter)
+    return line.str.contains(f"^{cell}(?:{delimiter}{cell})*$") & (found == gaps)
 
 
 def read_carefully(text: str, layout: Layout, ledger: Ledger) -> pl.DataFrame:

@@ -30,6 +30,9 @@ def read_layer(path: Path, payload: Payload, **settings: str | bool | None) -> R
             raise ConfigError(message, "encoding", hint=ENCODING_HINT) from error
         cause = str(error).replace(str(path), str(payload))
         raise RunError(f"{payload} is truncated or damaged: {cause}") from error
+    except UnboundLocalError as error:
+        # How pyogrio fails on a description that is not UTF-8.
+        raise RunError(f"{payload} has a coordinate system that cannot be read.") from error
     for remark in dict.fromkeys(str(each.message) for each in remarks):
         log.debug("%s: %s", payload, remark)
 

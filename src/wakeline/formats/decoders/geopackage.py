@@ -26,7 +26,7 @@ def decode(payload: Payload, options: InputOptions) -> Records:
         try:
             _copy(payload, path)
             layer = _chosen(_layers(path, payload), payload, options)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeError) as error:
             raise RunError(f"{payload} is a truncated or damaged GeoPackage ({error}).") from error
         records = read_layer(path, payload, layer=layer, return_fids=True)
     # GDAL's name for the two systems that mean "unknown".

@@ -16,6 +16,8 @@ from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import GEOMETRY, NUMBER, Records
 
+POLARS_FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
 _DEFAULT_CRS = "OGC:CRS84"
 _NATIVE_TYPES = {
     name.lower(): name
@@ -36,9 +38,8 @@ def to_records(
     name, described = _geometry_column(metadata, frame.schema, payload, options)
     own = []
     if name:
-        # A box for each row, which only speeds up searches.
-        for path in described.get("covering", {}).get("bbox", {}).values():
-            columns.pop(path[0], None)
+        for box in _box_columns(described) - {name}:
+            columns.pop(box, None)
         geometry = _as_wkb(_stored(columns[name]), described, ledger)
         if name == options.geometry:
             columns[name] = geometry.alias(name)
@@ -64,7 +65,7 @@ def _read(payload: Payload) -> tuple[pl.DataFrame, dict[str, str]]:
     try:
         frame = pl.read_parquet(_source(payload), glob=False, hive_partitioning=False)
         return frame, pl.read_parquet_metadata(_source(payload))
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+    except POLARS_FAILURES:
         return read_with_arrow(_source(payload), payload)
 
 
@@ -83,7 +84,7 @@ def read_with_arrow(
         table = file.read() if groups is None else file.read_row_groups(groups, names)
         table.validate(full=True)
         columns = [pl.Series(column) for column in table.columns]
-    except (pyarrow.ArrowException, pl.exceptions.PolarsError, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, *POLARS_FAILURES, OSError, ValueError) as error:
         raise RunError(f"{payload} is a damaged Parquet file: {error}") from error
     frame = pl.DataFrame(list(map(pl.Series.alias, columns, unique_names(table.column_names))))
     if geo := (file.metadata.metadata or {}).get(b"geo"):
@@ -115,6 +116,14 @@ def _geometry_column(
     except (ValueError, LookupError, TypeError) as error:
         raise RunError(f"{payload} has damaged GeoParquet metadata ({error}).") from error
     return None, {}
+
+
+def _box_columns(described: dict[str, Any]) -> set[str]:
+    """Those with a box for each row, which only speeds up searches."""
+    try:
+        return {path[0] for path in described["covering"]["bbox"].values()}
+    except (LookupError, TypeError, AttributeError):
+        return set()
 
 
 def _crs(described: dict[str, Any]) -> str | None:

@@ -39,7 +39,7 @@ class _Rows(Part):
         if self.file.is_local:
             with (
                 self.file.on_disk() as path,
-                suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException),
+                suppress(*parquet.POLARS_FAILURES),
             ):
                 rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
                 frame = rows.slice(self.first, self.height).select(pl.selectors.by_name(names))

@@ -22,6 +22,9 @@ _INDEX_ENTRY_BYTES = 8
 def decode(payload: Payload, options: InputOptions) -> Records:
     files = {".shp": payload.read(), **_siblings(payload)}
     _check_whole(files, payload)
+    if ".prj" in files:
+        # A letter in a system's name, as in Réseau, may be in any encoding, and changes nothing.
+        files[".prj"] = files[".prj"].decode(errors="ignore").encode()
     # GDAL sees only these copies, under names of ours, so that nothing can lead it elsewhere.
     with tempfile.TemporaryDirectory(prefix="wakeline-") as folder:
         path = Path(folder, "layer.shp")

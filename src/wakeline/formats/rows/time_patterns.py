@@ -39,6 +39,7 @@ _JODA = {
     "x": "%#z",
     "T": "T",
 }
+_PADDED = {"k": "H", "l": "I"}
 _EXAMPLES = "Write epoch_s, epoch_ms, or a pattern such as '%d/%m/%Y %H:%M' or 'dd/MM/yyyy HH:mm'."
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -103,18 +104,24 @@ def given_format(setting: str) -> str:
     pattern = setting if "%" in setting else _from_joda(setting)
     pattern = pattern.replace(".%f", "%.f").replace("%f", "%6f")
     pattern = re.sub("%:?z", "%#z", pattern)
+    # How a number is padded matters only in writing it.
+    pattern = re.sub(
+        "%[-_0]?([A-Za-z%])", lambda code: f"%{_PADDED.get(code[1], code[1])}", pattern
+    )
     # Many programs write a fraction of a second only where there is one.
     pattern = re.sub(r":%S(?![.,:]|%[.369])", ":%S%.f", pattern)
-    if unknown := re.search(r"%(?![-_0]?[YymbBhdeaAjDFHkIlPpMSRTZ+%]|#z|\.?[369]f|\.f).?", pattern):
+    if unknown := re.search(r"%(?![YymbBhdeaAjDFHIPpMSRTZ+%]|#z|\.?[369]f|\.f).?", pattern):
         raise _refusal(f"'{unknown[0]}' means nothing in a time format.")
-    if not re.search(r"%-?[YyDF+]", pattern):
+    if not re.search("%[YyDF+]", pattern):
         raise _refusal(f"'{setting}' has no year.")
-    if not re.search(r"%-?[mbBhjDF+]", pattern):
+    if not re.search("%[mbBhjDF+]", pattern):
         raise _refusal(f"'{setting}' has no month, which is 'MM' or '%m'.")
-    if bool(re.search("%-?[Il]", pattern)) != bool(re.search("%[pP]", pattern)):
+    if ("%I" in pattern) != bool(re.search("%[pP]", pattern)):
         raise _refusal(f"'{setting}' needs 'hh' or '%I' with AM and PM, and 'HH' or '%H' without.")
-    if re.search("%-?M", pattern) and not re.search("%[-_]?[HkIl]", pattern):
-        raise _refusal(f"'{setting}' has minutes but no hour.")
+    if re.search("%[MS]", pattern) and not re.search("%[HI]", pattern):
+        raise _refusal(
+            f"'{setting}' has {'minutes' if '%M' in pattern else 'seconds'} but no hour."
+        )
     return pattern
 
 
