@@ -42,7 +42,7 @@ benchmark: .venv/.installed
 	$(INSTALL) --group bench
 	$(BIN)/python benchmarks/standard_job.py
 	$(BIN)/python benchmarks/live_state.py
-	$(BIN)/python benchmarks/ingest.py
+	$(BIN)/python benchmarks/live.py
 
 constraints: $(UV)
 	$(UV) pip compile pyproject.toml --quiet --all-extras --group dev --group bench --universal \

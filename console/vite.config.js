@@ -8,6 +8,7 @@ export default defineConfig({
     chunkSizeWarningLimit: 1500,
     reportCompressedSize: false,
     assetsInlineLimit: 0,
+    license: { fileName: "assets/licenses.md" },
     // Libraries mark modules for React on a server, which is no matter here.
     rolldownOptions: { checks: { moduleLevelDirective: false } },
   },

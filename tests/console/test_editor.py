@@ -84,6 +84,10 @@ def test_an_enter_analytic_is_built_previewed_and_watched(page, server):
     press(page, "Preview")
     expect(node(page, "vans")).to_contain_text("2 rows in preview")
     expect(page.get_by_role("table", name="Rows of file")).to_have_text("vanspeedsampled12.5")
+    press(page, "Use my own rows")
+    setting(page, "vans").fill(json.dumps(drive_in("mine") + drive_in("too")))
+    press(page, "Use these rows")
+    expect(node(page, "arrivals")).to_contain_text("2 rows in preview")
     assert not (server.folder / "data/arrivals.csv").exists()
     press(page, "Preview")
 

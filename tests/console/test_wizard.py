@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.console.fleet import YARD, choose, drive_in, name_and_save, press, saved, setting
-from tests.serving import eventually
+from tests.serving import eventually, write_items
 
 HTML = "<img src=x onerror=alert(1)>"
 PASTED = f"""unit;seen;lng;lat;load;note
@@ -133,3 +133,12 @@ def test_a_source_is_made_from_an_upload_and_then_deleted(page, server):
     press(page, "Delete")
     expect(page.get_by_text("No sources yet")).to_be_visible()
     assert not list((server.folder / "sources").iterdir())
+
+
+def test_a_file_that_cannot_be_read_is_mended_as_text(page, server, allowed):
+    allowed.append("status of 422")
+    write_items(server.folder, feeds={"torn": "type: [http\n"})
+    page.goto("/feeds/torn")
+    page.get_by_role("textbox", name="YAML").fill("type: http\n")
+    press(page, "Save")
+    expect(page.get_by_text("Receive by HTTP")).to_be_visible()

@@ -19,7 +19,7 @@ import { layout, NODE } from "./layout";
 import "@xyflow/react/style.css";
 
 const ICONS = { feeds: Radio, sources: Database, steps: SlidersHorizontal, outputs: Send };
-const FIT = { padding: "20px", maxZoom: 1 } as const;
+const FIT = { padding: { x: "20px", top: "8px", bottom: "48px" }, maxZoom: 1 } as const;
 const UPRIGHT_BELOW_PX = 560;
 
 export interface GraphProps {
