@@ -28,6 +28,8 @@ _STRAY = 1e-7
 # An edge of more degrees than this might bend both ways and yet be on course in the middle.
 _LONGEST_EDGE = 1.0
 _MOST_HALVINGS = 24
+# An edge across a continent needs some 10,000 more vertices. One far off the map, millions.
+_ADDED_TO_SHAPE, _ADDED_TO_VERTEX = 200_000, 100
 
 
 def is_wgs84(crs: str | None) -> bool:
@@ -53,18 +55,23 @@ def project_points(
 def project_shapes(geometries: Geometries, crs: str) -> Geometries:
     """Geometries in WGS 84, with vertices added where an edge would leave its course.
 
-    One with a vertex that cannot be projected becomes None.
+    One becomes None if a vertex cannot be projected, or its edges keep to no course.
     """
     paths = Paths.of(geometries)
     source, target = paths.xy, _project(paths.xy, crs)
     path = np.repeat(np.arange(len(paths.length)), paths.length)
     unchecked = paths.starts_edge
+    vertices = np.bincount(paths.owner[paths.part[path]], minlength=len(geometries))
+    room = _ADDED_TO_SHAPE + _ADDED_TO_VERTEX * vertices
     # Each edge is halved on its own, so a border that two fences share stays shared.
     for _ in range(0 if _system(crs).is_geographic else _MOST_HALVINGS):
         edge = np.flatnonzero(unchecked)
         middle = (source[edge] + source[edge + 1]) / 2
         projected = _project(middle, crs)
         strays = _strays(target[edge], projected, target[edge + 1])
+        owner = paths.owner[paths.part[path[edge]]]
+        room -= np.bincount(owner[strays], minlength=len(room))
+        strays &= room[owner] >= 0
         if not strays.any():
             break
         unchecked[edge] = strays
@@ -75,7 +82,7 @@ def project_shapes(geometries: Geometries, crs: str) -> Geometries:
 
     lost = paths.owner[paths.part[path[np.isnan(target[:, 0])]]]
     shapes = paths._replace(xy=np.nan_to_num(target), length=np.bincount(path)).assemble(geometries)
-    shapes[lost] = None
+    shapes[lost] = shapes[room < 0] = None
     return shapes
 
 

@@ -177,3 +177,9 @@ def test_a_scribble_is_left_out_and_a_long_ring_with_one_twist_is_repaired():
     assert repaired.area == pytest.approx(0.5)
     assert "crosses itself too often" in table.rejects["reason"].item()
     assert table.rejects["dropped"].to_list() == [False]
+
+
+def test_an_edge_that_runs_far_off_the_map_is_not_halved_without_end():
+    lines = ["LINESTRING (1 1, 4 1, 1e40 4, 1 1)", "LINESTRING (0 0, 4e6 6e6)"]
+    table = read([{"g": each} for each in lines], geometry="g", crs="EPSG:3857")
+    assert table.rows[SHAPE].is_null().to_list() == [True, False]
