@@ -17,10 +17,11 @@ REJECTS = pl.Schema(
         "dropped": pl.Boolean(),
     }
 )
+_NO_REJECTS = pl.DataFrame(schema=REJECTS)
 
 
 def no_rejects() -> pl.DataFrame:
-    return pl.DataFrame(schema=REJECTS)
+    return _NO_REJECTS.clone()
 
 
 def all_rejects(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:

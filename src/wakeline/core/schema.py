@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, Self
 
 import polars as pl
 
 from wakeline.core import columns
 from wakeline.core.errors import ConfigError, NoSuchFieldError, suggest
+from wakeline.core.frames import frame_of
 
 Key = Literal["track", "time", "position"]
 KEY_COLUMNS: Mapping[Key, str] = {
@@ -98,6 +100,10 @@ class Schema:
         )
 
     def empty(self) -> pl.DataFrame:
+        return self._no_rows.clone()
+
+    @cached_property
+    def _no_rows(self) -> pl.DataFrame:
         return pl.DataFrame(schema=dict(self.columns))
 
 
@@ -135,9 +141,9 @@ def track_id(fields: Mapping[str, pl.DataType]) -> pl.Expr:
 
 def conform(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> pl.DataFrame:
     """Exactly these columns, with nulls for those that the rows lack."""
-    if list(rows.schema.items()) == list(kinds.items()):
+    if rows.columns == list(kinds) and rows.dtypes == list(kinds.values()):
         return rows
-    return pl.DataFrame(
+    return frame_of(
         rows[name].cast(kind) if name in rows else pl.Series(name, dtype=kind).clear(rows.height)
         for name, kind in kinds.items()
     )

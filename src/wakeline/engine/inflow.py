@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Stream, Table
 from wakeline.core.errors import under
+from wakeline.core.frames import repeated, with_series, without
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER, SECOND
 from wakeline.engine.early_rows import EarlyRows
@@ -189,13 +191,11 @@ class Streams(Inflow):
 
     def _stamped(self, rows: pl.DataFrame, before: int) -> pl.DataFrame:
         """A row that was still on its way to the log reaches the steps a moment late."""
-        received = (
-            rows[RECEIVED] if RECEIVED in rows else pl.repeat(self._now, len(rows), eager=True)
-        )
-        stamps = received.alias(RECEIVED), received.clip(before).alias(NOW)
-        return rows.drop(RECEIVED, strict=False).with_columns(
-            each.cast(pl.Int64) for each in stamps
-        )
+        if RECEIVED not in rows:
+            rows = with_series(rows, repeated(RECEIVED, self._now, rows.height))
+        received = rows[RECEIVED].cast(pl.Int64)
+        now = pl.Series(NOW, np.maximum(received.to_numpy(), before))
+        return with_series(without(rows, RECEIVED), received, now)
 
     def save(self, store: Checkpoints) -> None:
         for name, stream in self._streams.items():

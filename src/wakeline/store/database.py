@@ -16,6 +16,9 @@ from wakeline.core.errors import DiskFullError, RunError
 # Far below SQLite's limit for one value, however wide the rows.
 _MOST_BYTES_A_BLOB = 64 * 2**20
 _WAIT_FOR_OTHER_PROCESSES_S = 30
+# Tables are written in half the time that SQLite's own 4 KiB take.
+PAGE_BYTES = 16 * 2**10
+_PAGES_BETWEEN_CHECKPOINTS = 500
 
 
 class Database:
@@ -49,10 +52,26 @@ class Database:
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
+    @contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """Commits inside do not wait for the disk. A power cut may undo them, until the next."""
+        with self._turn:
+            self.run("PRAGMA synchronous = NORMAL")
+            try:
+                yield
+            finally:
+                self.run("PRAGMA synchronous = FULL")
+
     def run(self, statement: str, *values: object) -> list[Any]:
         """The rows that a statement gives."""
-        with self._turn, self._explained():
-            return self._db.execute(statement, values).fetchall()
+        with self._turn:
+            try:
+                return self._db.execute(statement, values).fetchall()
+            except (sqlite3.Error, OSError) as error:
+                raise self._explanation(error) from error
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.run("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _prepare(self, format_version: int) -> None:
         ((version,),) = self.run("PRAGMA user_version")
@@ -60,10 +79,12 @@ class Database:
             message = f"'{self.path}' was written by a newer Wakeline."
             raise RunError(message, hint="Upgrade Wakeline.")
         if version == 0:
+            self.run(f"PRAGMA page_size = {PAGE_BYTES}")
             self.run("PRAGMA auto_vacuum = INCREMENTAL")
             self.run(f"PRAGMA user_version = {format_version}")
         self.run("PRAGMA journal_mode = WAL")
         self.run("PRAGMA synchronous = FULL")
+        self.run(f"PRAGMA wal_autocheckpoint = {_PAGES_BETWEEN_CHECKPOINTS}")
         # Some builds write zeros over all that is deleted, which doubles the writing.
         self.run("PRAGMA secure_delete = FAST")
         self.run(f"PRAGMA journal_size_limit = {_MOST_BYTES_A_BLOB}")
@@ -73,11 +94,14 @@ class Database:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            code = getattr(error, "sqlite_errorcode", None)
-            no_room = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
-            if code in no_room or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                raise DiskFullError(f"The disk of '{self.path}' is full.") from error
-            raise RunError(f"Cannot use '{self.path}': {error}.") from error
+            raise self._explanation(error) from error
+
+    def _explanation(self, error: Exception) -> RunError:
+        code = getattr(error, "sqlite_errorcode", None)
+        no_room = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+        if code in no_room or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return DiskFullError(f"The disk of '{self.path}' is full.")
+        return RunError(f"Cannot use '{self.path}': {error}.")
 
 
 def to_blobs(table: pl.DataFrame) -> Sequence[tuple[pl.DataFrame, bytes]]:

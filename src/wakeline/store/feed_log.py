@@ -13,14 +13,14 @@ import polars as pl
 from pydantic import JsonValue
 
 from wakeline.store import schemas
-from wakeline.store.database import Database, from_blob, to_blobs
+from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
 
 FORMAT_VERSION = 1
 BATCH_ROWS = 50_000
 _BATCH_BYTES = 64 * 2**20
 _BATCH_ENTRIES = 5_000
-_MOST_SPARE_PAGES = 16_384
-_PAGES_FREED_A_TRIM = 1_024
+_MOST_SPARE_PAGES = 64 * 2**20 // PAGE_BYTES
+_PAGES_FREED_A_TRIM = 4 * 2**20 // PAGE_BYTES
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 # The labels of entries that are not rows.
@@ -135,7 +135,7 @@ class FeedLog:
         with self._turn:
             if through.entry <= self.start.entry:
                 return
-            with self.database.transaction():
+            with self.database.unsynced(), self.database.transaction():
                 self.database.run("DELETE FROM entries WHERE number <= ?", through.entry)
                 self.set_note("trimmed", list(through))
                 self._give_back_room()

@@ -4,15 +4,17 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.core.columns import HIDDEN
+from wakeline.core.frames import with_series
 from wakeline.core.output import SEQUENCE
 from wakeline.store import schemas
-from wakeline.store.database import Database, from_blob, to_blobs
+from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
 from wakeline.store.schemas import StoredSchema
 
 # On all rows that are read from a queue. It stays with a row that is set aside and sent again.
@@ -24,8 +26,8 @@ REFUSED_AT = f"{HIDDEN}refused_at"
 _MOST_ROWS_A_PART = 100_000
 _MOST_BYTES_A_READ = 16 * 2**20
 _MOST_PARTS_A_READ = 2_000
-_FREE_PAGES_KEPT = 16_384
-_PAGES_FREED_AT_ONCE = 2_048
+_FREE_PAGES_KEPT = 64 * 2**20 // PAGE_BYTES
+_PAGES_FREED_AT_ONCE = 8 * 2**20 // PAGE_BYTES
 
 _TABLES = (
     schemas.TABLE,
@@ -86,6 +88,7 @@ class Queues:
 class Queue:
     def __init__(self, database: Database, output: str, identity: str) -> None:
         self.database, self.output, self.identity = database, output, identity
+        self._schema_of = lru_cache(maxsize=1)(partial(StoredSchema.load, database))
 
     def standing(self) -> Standing:
         query = "SELECT enqueued, delivered, error FROM queues WHERE output = ?"
@@ -129,7 +132,7 @@ class Queue:
             return None
         _, first, digest, _ = parts[0]
         rows = self._numbered(pl.concat(tables, how="diagonal_relaxed"), first)
-        return Batch(rows[max(position - first, 0) :], StoredSchema.load(self.database, digest))
+        return Batch(rows[max(position - first, 0) :], self._schema_of(digest))
 
     def advance(self, position: int, mark: JsonValue, refused: Batch | None = None) -> None:
         """All rows before `position` are dealt with. `refused` has REASON and REFUSED_AT."""
@@ -180,7 +183,7 @@ class Queue:
     def _undelivered(self, number: int) -> Batch | None:
         query = "SELECT schema, arrow FROM undelivered WHERE number = ? AND output = ?"
         for digest, blob in self._run(query, number):
-            return Batch(from_blob(blob), StoredSchema.load(self.database, digest))
+            return Batch(from_blob(blob), self._schema_of(digest))
         return None
 
     def _set_aside(self, batch: Batch, number: int | None = None) -> None:
@@ -192,10 +195,10 @@ class Queue:
 
     def _numbered(self, rows: pl.DataFrame, first: int) -> pl.DataFrame:
         sequence = pl.int_range(first, first + rows.height, dtype=pl.Int64, eager=True)
-        row_id = pl.lit(f"{self.identity}-") + pl.lit(sequence).cast(pl.String)
+        row_id = pl.Series([f"{self.identity}-"]) + sequence.cast(pl.String)
         if ROW_ID in rows:
-            row_id = pl.coalesce(ROW_ID, row_id)
-        return rows.with_columns(sequence.alias(SEQUENCE), row_id.alias(ROW_ID))
+            row_id = rows[ROW_ID].fill_null(row_id)
+        return with_series(rows, sequence.alias(SEQUENCE), row_id.alias(ROW_ID))
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         """A statement whose last parameter is the output."""

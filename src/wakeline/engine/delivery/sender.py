@@ -8,6 +8,7 @@ from contextlib import suppress
 import polars as pl
 
 from wakeline.core.errors import ConfigError, RunError
+from wakeline.core.frames import without
 from wakeline.core.output import EVENT_ID, SEQUENCE, Appender, Delivery, NotDelivered, Output
 from wakeline.core.schema import conform
 from wakeline.core.units import wall_time
@@ -106,7 +107,8 @@ class Sender:
             rows = conform(rows, {**stored.schema.columns, **rows.schema})
         appender = self._appender_for(stored)
         rows = rows.head(appender.most_rows)
-        rows = rows.rename({ROW_ID: EVENT_ID}) if self.output.at_least_once else rows.drop(ROW_ID)
+        ids = [rows[ROW_ID].alias(EVENT_ID)] if self.output.at_least_once else []
+        rows = without(rows, ROW_ID).hstack(ids)
         taken, wait, self._in_doubt = rows.height, None, True
         try:
             appender.append(rows, self._mark)

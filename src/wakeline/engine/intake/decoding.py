@@ -6,10 +6,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from wakeline.core.columns import HIDDEN
 from wakeline.core.errors import RunError, WakelineError
+from wakeline.core.frames import repeated, with_series
 from wakeline.core.reading import InputOptions
 from wakeline.core.rejects import REJECTS
 from wakeline.formats.decoders import decode, from_rows, json_text
@@ -23,7 +26,7 @@ _LONGEST_RECORD = 10_000
 _LONGEST_JOINED = 16_384
 _LIST_OF_RECORDS = re.compile(rb"\[\s*[\[\]{]")
 # With no `format`, the first line's dialect would be taken for that of all.
-_DIALECT = re.compile(rb'"(?:geometry|coordinates|attributes|features)"')
+_DIALECT = (b'"geometry"', b'"coordinates"', b'"attributes"', b'"features"')
 
 
 class Message(NamedTuple):
@@ -36,13 +39,16 @@ class Message(NamedTuple):
 class Part(NamedTuple):
     records: Records
     # For each record.
-    senders: Sequence[int]
+    senders: NDArray[np.int64]
     # In SENT_REJECTS; `records.rejects` does not count.
     rejects: pl.DataFrame | None = None
 
 
 def runs(messages: Sequence[Message], options: InputOptions) -> Iterator[Sequence[Message]]:
     """The messages in order, those together that can be decoded as the lines of one."""
+    if messages and _are_all_json(messages, options):
+        yield messages
+        return
     for kind, run in groupby(messages, lambda message: _kind_of_line(message, options)):
         alike = list(run)
         yield from ([message] for message in alike) if kind is None else [alike]
@@ -52,9 +58,10 @@ def decoded(run: Sequence[Message], options: InputOptions, known: Set[str]) -> P
     """`known` are the feed's fields so far. Raises for what is wrong with a message as a whole."""
     if len(run) == 1:
         records = _decode_one(run[0], options, known)
-        sender = pl.lit(run[0].sender, pl.Int64).alias(SENDER)
-        rejects = records.rejects.with_columns(sender) if records.rejects.height else None
-        return Part(records, [run[0].sender] * records.frame.height, rejects)
+        sender, rejects = run[0].sender, None
+        if count := records.rejects.height:
+            rejects = with_series(records.rejects, repeated(SENDER, sender, count))
+        return Part(records, np.full(records.frame.height, sender), rejects)
     records = decode(b"\n".join(message.data.strip() for message in run), options)
     if records.unit != "line":
         raise RunError("The messages are not one record each.")
@@ -63,9 +70,8 @@ def decoded(run: Sequence[Message], options: InputOptions, known: Set[str]) -> P
     if records.rejects.height:
         owners = senders.gather(number_in(records.rejects["place"]))
         rejects = records.rejects.with_columns(owners, place=pl.lit("line 1"))
-    owners = senders.gather(records.frame[NUMBER])
-    frame = records.frame.with_columns(pl.lit(1, pl.Int64).alias(NUMBER))
-    return Part(replace(records, frame=frame), owners.to_list(), rejects)
+    frame = with_series(records.frame, repeated(NUMBER, 1, records.frame.height))
+    return Part(replace(records, frame=frame), senders[records.frame[NUMBER]].to_numpy(), rejects)
 
 
 def shape_of(part: Part) -> Hashable:
@@ -80,7 +86,7 @@ def stacked(parts: Sequence[Part]) -> Part:
     if len(parts) == 1:
         return parts[0]
     frame = pl.concat([part.records.frame for part in parts], how="diagonal_relaxed").rechunk()
-    senders = [sender for part in parts for sender in part.senders]
+    senders = np.concatenate([part.senders for part in parts])
     return Part(replace(parts[0].records, frame=frame), senders)
 
 
@@ -119,16 +125,40 @@ def _decode_one(message: Message, options: InputOptions, known: Set[str]) -> Rec
     return records
 
 
+def _as_lines(messages: Sequence[Message], options: InputOptions) -> bytes | None:
+    """A line for each, if each is one short line of plain text."""
+    if options.encoding or options.root or any(message.is_resent for message in messages):
+        return None
+    lines = [message.data.strip() for message in messages]
+    if not all(lines) or max(map(len, lines)) > _LONGEST_JOINED:
+        return None
+    text = b"\n".join(lines)
+    return text if text.count(b"\n") < len(lines) and b"\r" not in text else None
+
+
+def _are_all_json(messages: Sequence[Message], options: InputOptions) -> bool:
+    """The usual case, told with no look at each message."""
+    text = _as_lines(messages, options) or b""
+    are_objects = text[:1] + text[-1:] == b"{}" and text.count(b"}\n{") == len(messages) - 1
+    return are_objects and not _LIST_OF_RECORDS.search(text) and _are_records(text, options)
+
+
+def _are_records(objects: bytes, options: InputOptions) -> bool:
+    """Whether lines that each look like a JSON object can be read as one text."""
+    if objects.startswith(b'{"error') or b'\n{"error' in objects:
+        return False
+    if options.format is None:
+        return options.delimiter is None and not any(word in objects for word in _DIALECT)
+    return options.format in ("json", "geojson", "esrijson")
+
+
 def _kind_of_line(message: Message, options: InputOptions) -> Hashable:
     """None unless the message is one line that means the same among others of its kind."""
-    line, stated = message.data.strip(), options.format
-    is_plain = not (message.is_resent or options.encoding or options.root)
-    if not is_plain or not 0 < len(line) <= _LONGEST_JOINED or b"\n" in line or b"\r" in line:
+    if (line := _as_lines([message], options)) is None:
         return None
+    stated = options.format
     if line.startswith(b"{") and line.endswith(b"}") and not _LIST_OF_RECORDS.search(line):
-        is_json = stated in ("json", "geojson", "esrijson")
-        is_derived = stated is None and options.delimiter is None and not _DIALECT.search(line)
-        return "json" if (is_json or is_derived) and not line.startswith(b'{"error') else None
+        return "json" if _are_records(line, options) else None
     if stated == "nmea" or (stated is None and line.startswith(b"!AIVD")):
         return "nmea"
     if options.header is False and b'"' not in line and line == message.data.rstrip(b"\r\n"):

@@ -57,7 +57,7 @@ def read_again(label: str, logged: pl.DataFrame, reader: MessageReader) -> Haul:
         crs = "EPSG:4326"
     haul, receipts = Haul(), logged[RECEIVED]
     # Each receipt stands in for a sender, which is what the reader keeps track of.
-    part = Part(Records(pl.DataFrame(fields), unit="row", crs=crs), receipts.to_list())
+    part = Part(Records(pl.DataFrame(fields), unit="row", crs=crs), receipts.to_numpy())
     reader.read_part(part, receipts[-1], haul)
     stamps = [RECEIVED] if reader.schema and reader.schema.keys.time else [RECEIVED, TIME]
     haul.rows = [rows.with_columns(pl.col(SENDER).alias(n) for n in stamps) for rows in haul.rows]

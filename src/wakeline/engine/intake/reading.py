@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from wakeline.core.columns import RECEIVED
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import repeated, without
 from wakeline.core.reading import InputOptions
 from wakeline.core.rejects import no_rejects, reject
 from wakeline.core.schema import Key, Schema, conform
@@ -17,8 +18,6 @@ from wakeline.engine.intake.decoding import SENDER, Message, Part
 from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.records import NUMBER
 from wakeline.formats.rows import FeedReader
-
-_NO_REJECTS = no_rejects()
 
 
 @dataclass
@@ -52,7 +51,7 @@ class MessageReader:
         for run in decoding.runs(messages, self._options):
             parts += self._decode(run, haul)
         haul.rejects += [part.rejects for part in parts if part.rejects is not None]
-        filled = (part for part in parts if part.senders)
+        filled = (part for part in parts if len(part.senders))
         for _, alike in groupby(filled, decoding.shape_of):
             self.read_part(decoding.stacked(list(alike)), received, haul)
         return haul
@@ -86,7 +85,7 @@ class MessageReader:
         kinds = {**self.schema.columns, SENDER: pl.Int64()}
         frames = [conform(rows, kinds) for rows in haul.rows] or [pl.DataFrame(schema=kinds)]
         rows = frames[0] if len(frames) == 1 else pl.concat(frames)
-        return rows.hstack([pl.Series(RECEIVED, [], pl.Int64).extend_constant(received, len(rows))])
+        return rows.hstack([repeated(RECEIVED, received, rows.height)])
 
     def _decode(self, run: Sequence[Message], haul: Haul) -> list[Part]:
         known = self.schema.fields.keys() if self.schema else set[str]()
@@ -105,8 +104,8 @@ class MessageReader:
         """Records are numbered anew for the reader, so that its rejects say whose they are."""
         records, senders = part.records, pl.Series(SENDER, part.senders, pl.Int64)
         indexes = pl.int_range(len(senders), eager=True).alias(NUMBER)
-        frame = records.frame.drop(NUMBER).hstack([indexes])
-        table = self._reader.read(replace(records, frame=frame, rejects=_NO_REJECTS), received)
+        frame = without(records.frame, NUMBER).hstack([indexes])
+        table = self._reader.read(replace(records, frame=frame, rejects=no_rejects()), received)
         assert table is not None
         if table.rejects.is_empty():
             return table.rows.hstack([senders]), None

@@ -1,15 +1,17 @@
 """Writes what several senders have put, in one commit, and counts the rows of each."""
 
-from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from wakeline.core.columns import TIME
+from wakeline.core.frames import without
 from wakeline.core.receiving import Receipt, ReceivingFeed
 from wakeline.core.schema import Key, Schema
 from wakeline.core.units import wall_time
@@ -69,7 +71,7 @@ class LogWriter:
                 changes = replies.compare(rows, reply, schema, received, **flags)
                 rows, reply = changes.rows, changes.remembered
                 entries += [] if changes.gone is None else [(GONE, changes.gone)]
-            entries.append((self.labels.of(schema), rows.drop(SENDER)))
+            entries.append((self.labels.of(schema), without(rows, SENDER)))
         rejects = pl.concat(haul.rejects) if haul.rejects else None
         if rejects is not None:
             entries.append((REJECTED, rejects.sort(SENDER, maintain_order=True).drop(SENDER)))
@@ -123,16 +125,18 @@ class LogWriter:
         schema: Schema | None,
         received: int,
     ) -> list[Receipt]:
-        accepted, rejected = Counter[int](), Counter[int]()
+        def by_sender(column: pl.Series) -> NDArray[np.intp]:
+            return np.bincount(column.to_numpy(), minlength=senders)
+
+        accepted = rejected = np.zeros(senders, np.intp)
         if rows is not None:
-            accepted.update(rows[SENDER].to_list())
-        if rows is not None and schema and schema.has("track"):
-            # The engine sets these aside, but their sender should hear of it.
-            rejected.update(rows[SENDER].filter(rows[TIME] > received + self._max_future).to_list())
-            accepted -= rejected
+            if schema and schema.has("track"):
+                # The engine sets these aside, but their sender should hear of it.
+                rejected = by_sender(rows[SENDER].filter(rows[TIME] > received + self._max_future))
+            accepted = by_sender(rows[SENDER]) - rejected
         if rejects is not None:
-            rejected.update(rejects[SENDER].filter(rejects["dropped"]).to_list())
-        return [Receipt(accepted[sender], rejected[sender]) for sender in range(senders)]
+            rejected = rejected + by_sender(rejects[SENDER].filter(rejects["dropped"]))
+        return list(map(Receipt, accepted.tolist(), rejected.tolist()))
 
 
 def _is_same(one: pl.DataFrame | None, other: pl.DataFrame | None) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, NOW, ORDER, TIME, TRACK
+from wakeline.core.frames import only
 from wakeline.core.kernel import Indexes, Ints, frozen, ints
 from wakeline.core.moments import DUE, EXPIRY, LATE, RETEST, TICK, Moments
 from wakeline.core.operators import TrackOperator
@@ -23,7 +24,6 @@ from wakeline.engine.tracks.clock import (
     Schedule,
     Timing,
     schedule,
-    wake_times,
 )
 from wakeline.engine.tracks.history import Past
 from wakeline.engine.tracks.state import TrackState
@@ -82,7 +82,7 @@ class Follower:
             slots = state.slots_of(rows[TRACK])
             results += self._follow(rows, slots, ints(rows[TIME]), ints(rows[NOW]), outcome)
         if self._has_timers or self._operator.time_window:
-            waking = state.where(state.wake < now - downtime - self._timing.grace)
+            waking = state.waking(now - downtime - self._timing.grace)
             results += self._visit(waking, WAKE_UP, now, outcome)
 
         return self._finished(results)
@@ -128,7 +128,7 @@ class Follower:
     ) -> None:
         """Go on from saved tables, newest first, last committed when the clock was `now`."""
         self._timing = self._timing._replace(downtime=downtime)
-        self._set_wake(saving.restore(self._state, saved, fences))
+        self._state.set_wake(saving.restore(self._state, saved, fences), self._timing.window)
         if RETEST in self._operator.wants:
             self._retest_at = now
 
@@ -138,7 +138,7 @@ class Follower:
         result = pl.concat(results, how="diagonal")
         if self._has_timers and result[DUE].null_count() < result.height:
             result = _in_clock_order(result)
-        return pl.DataFrame([result[name] for name in self._operator.schema.columns])
+        return only(result, self._operator.schema.columns)
 
     def _visit(self, slots: Indexes, why: int, now: int, outcome: Outcome) -> list[pl.DataFrame]:
         """Look at tracks that have no new row."""
@@ -181,7 +181,7 @@ class Follower:
             results.append(self._operator.apply(moments))
 
         state.changed[touched] = True
-        self._set_wake(touched)
+        state.set_wake(touched, timing.window)
         if len(gone := state.let_go(touched)) and self._live:
             self._gone.append(gone)
         return results
@@ -190,10 +190,6 @@ class Follower:
         """At least one part."""
         size = min(_SLOTS_AT_ONCE, _BYTES_AT_ONCE // self._state.bytes_a_slot)
         return [slots[at : at + size] for at in range(0, len(slots) or 1, size)]
-
-    def _set_wake(self, slots: Indexes) -> None:
-        state = self._state
-        state.wake[slots] = wake_times(state.clocks[slots], state.due[slots], self._timing.window)
 
     def _note_late(self, rows: pl.DataFrame, plan: Schedule, outcome: Outcome) -> None:
         is_late = plan.kind == LATE

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import X
+from wakeline.core.frames import has_value, only, rows_at
 from wakeline.core.kernel import Codes, Flags, Indexes, Ints, frozen, kernel
 from wakeline.core.moments import FIRST, LATE, is_in_order
 from wakeline.engine.tracks.clock import Schedule
@@ -31,7 +32,7 @@ class Past:
         at = self.previous
         for _ in range(back - 1):
             at = self.chain[at]
-        return self.table.gather(at)
+        return rows_at(self.table, at)
 
 
 class History:
@@ -55,15 +56,15 @@ class History:
     def advance(self, rows: pl.DataFrame, moments: Schedule, touched: Indexes) -> Past:
         """Take in a batch, whose tracks are `touched`."""
         positions = self.positions(touched)
-        batch = pl.DataFrame([rows[name] for name in self.store.kinds])
-        table = pl.concat([self.store.null_row, self.store.get(positions), batch])
+        before = self.store.null_row.vstack(self.store.get(positions))
+        table = before.vstack(only(rows, self.store.kinds))
         batch_start = 1 + len(positions)
 
         chain = np.zeros(table.height, np.int32)
         kept = np.arange(1, batch_start, dtype=np.int32).reshape(-1, self.depth)
         chain[kept[:, :-1]] = kept[:, 1:]
         self._newest[touched] = kept[:, 0]
-        counts = rows[X].is_not_null().to_numpy() if self._positioned else np.ones(len(rows), bool)
+        counts = has_value(rows[X]) if self._positioned else np.ones(len(rows), bool)
         previous = _link(
             moments.kind,
             moments.slot,
@@ -78,14 +79,14 @@ class History:
             kept[:, 0] = self._newest[touched]
             for back in range(1, self.depth):
                 kept[:, back] = chain[kept[:, back - 1]]
-            self.store.put(positions, table.gather(kept.ravel()))
+            self.store.put(positions, rows_at(table, kept.ravel()))
         return Past(table, batch_start, previous, chain)
 
     def replace(self, rows: pl.DataFrame, slots: Indexes, touched: Indexes) -> None:
         """A quicker `advance`, for a history of one in which every row counts."""
         self._newest[slots] = np.arange(len(slots), dtype=np.int32)
-        batch = pl.DataFrame([rows[name] for name in self.store.kinds])
-        self.store.put(self.positions(touched), batch.gather(self._newest[touched]))
+        latest = rows_at(only(rows, self.store.kinds), self._newest[touched])
+        self.store.put(self.positions(touched), latest)
 
     def forget(self, slots: Indexes) -> None:
         self.store.clear(self.positions(slots))

@@ -8,6 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import frame_of, rows_at, with_series, without
 from wakeline.core.kernel import Indexes, Records, frozen, kernel
 from wakeline.core.pool import END, Pool
 from wakeline.core.schema import conform, fitted
@@ -22,14 +23,14 @@ _POOL = "pool"
 def save(state: TrackState, slots: Indexes, gone: Sequence[pl.Series] = ()) -> pl.DataFrame:
     """The state of these slots, after a row of nulls for each track that is gone."""
     columns = {_TRACK: state.slots.names_of(slots)}
-    columns |= {name: _to_series(array[slots]) for name, array in _arrays(state).items()}
+    columns |= {name: _to_series(each.take(slots, 0)) for name, each in _arrays(state).items()}
     if state.pool:
         columns[_POOL] = _save_pool(state.pool, slots)
     for name, history in state.histories.items():
         for back in range(1, history.depth + 1):
             rows = history.store.get(history.positions(slots, back))
             columns[f"{name}.{back}"] = rows.to_struct()
-    table = pl.DataFrame(columns)
+    table = frame_of(column.alias(name) for name, column in columns.items())
     return pl.concat([*(conform(names.to_frame(_TRACK), table.schema) for names in gone), table])
 
 
@@ -75,11 +76,10 @@ def _arrays(state: TrackState) -> dict[str, Records]:
 
 def _to_series(array: NDArray[Any]) -> pl.Series:
     if array.dtype.names:
-        fields = {name: np.ascontiguousarray(array[name]) for name in array.dtype.names}
-        return pl.DataFrame(fields).to_struct()
+        return frame_of(pl.Series(n, array[n].copy()) for n in array.dtype.names).to_struct()
     if array.ndim > 1:
         width = int(np.prod(array.shape[1:]))
-        return pl.Series(array.reshape(-1, width), dtype=pl.Array(pl.Float64, width))
+        return pl.Series(array.ravel(), dtype=pl.Float64).reshape((len(array), width))
     return pl.Series(array)
 
 
@@ -96,13 +96,15 @@ def _from_series(column: pl.Series | None, like: NDArray[Any]) -> NDArray[Any]:
 
 def _save_pool(pool: Pool, slots: Indexes) -> pl.Series:
     starts, members = _members(pool.records, pool.first, frozen(slots), pool.used)
-    records = pool.records[members]
-    fields = _to_series(records).struct.unnest().drop("next")
-    flat = fields.with_columns(fence=pool.fences.ids.gather(records["fence"])).to_struct()
-    owner = np.repeat(np.arange(len(slots), dtype=np.uint32), np.diff(starts))
-    lists = pl.DataFrame({"owner": owner, _POOL: flat}).group_by("owner").agg(_POOL)
-    owners = pl.DataFrame({"owner": np.arange(len(slots), dtype=np.uint32)})
-    return owners.join(lists, on="owner", how="left", maintain_order="left")[_POOL]
+    records, counts = pool.records.take(members), np.diff(starts)
+    fields = without(_to_series(records).struct.unnest(), "next")
+    fields = with_series(fields, rows_at(pool.fences.ids, records["fence"]).alias("fence"))
+    owners = pl.Series("owner", np.repeat(np.arange(len(slots)), counts))
+    flat = frame_of([owners, fields.to_struct(_POOL)])
+    lists = flat.group_by("owner", maintain_order=True).agg(_POOL)[_POOL]
+    # A slot with no records gets the null that is put first.
+    lists, has_some = lists.clear(1).append(lists).rechunk(), counts > 0
+    return rows_at(lists, np.cumsum(has_some) * has_some)
 
 
 def _restore_pool(pool: Pool, flat: pl.DataFrame, fences: pl.DataFrame | None) -> None:

@@ -1,34 +1,27 @@
 """Gives each track a slot: the index of its state in every array of a step."""
 
 import secrets
-from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from wakeline.core.frames import rows_at
 from wakeline.core.kernel import Digests, Indexes, frozen, inline, kernel
+from wakeline.engine.tracks.row_store import RowStore, grown
 
 _EMPTY = -1
+_NAME = "track"
 _FEWEST_SLOTS = 64
 # Two seeded 64-bit hashes stand for a track's id. They never leave the process.
 _SEEDS = (secrets.randbits(63), secrets.randbits(63))
-
-
-def grown(array: NDArray[Any], size: int, fill: object = 0) -> NDArray[Any]:
-    """A longer copy of an array of per-slot state."""
-    longer = np.zeros((size, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
-    if fill != 0:
-        longer[len(array) :] = fill
-    return longer
 
 
 class Slots:
     """A hash table with linear probing, at most half full."""
 
     def __init__(self) -> None:
-        self.names: NDArray[Any] = np.empty(0, np.dtypes.StringDType())
+        self._names = RowStore({_NAME: pl.String()})
         self._hashes: Digests = np.empty((0, 2), np.uint64)
         self._buckets: Indexes = np.empty(0, np.int32)
         # A stack of the unused slots.
@@ -38,7 +31,7 @@ class Slots:
 
     @property
     def capacity(self) -> int:
-        return len(self.names)
+        return len(self._hashes)
 
     @property
     def used(self) -> int:
@@ -46,7 +39,8 @@ class Slots:
 
     def assign(self, tracks: pl.Series) -> tuple[Indexes, Indexes]:
         """Each row's slot, and the rows that brought a new track."""
-        low, high = (frozen(tracks.hash(seed).to_numpy()) for seed in _SEEDS)
+        names = tracks.to_frame(_NAME)
+        low, high = (frozen(names.hash_rows(seed).to_numpy()) for seed in _SEEDS)
         slots, is_new = np.empty(len(tracks), np.int32), np.zeros(len(tracks), np.bool_)
         done = 0
         while True:
@@ -66,15 +60,15 @@ class Slots:
             self._grow()
         new = np.flatnonzero(is_new).astype(np.int32)
         if len(new):
-            self.names[slots[new]] = tracks.gather(new).to_numpy()
+            self._names.put(slots[new], rows_at(names, new))
         return slots, new
 
     def names_of(self, slots: Indexes) -> pl.Series:
-        return pl.Series(self.names[slots].tolist(), dtype=pl.String)
+        return self._names.get(slots).to_series()
 
     def release(self, slots: Indexes) -> None:
         _remove(self._buckets, self._hashes, frozen(slots))
-        self.names[slots] = ""
+        self._names.clear(slots)
         self._unused[self._unused_count : self._unused_count + len(slots)] = slots
         self._unused_count += len(slots)
 
@@ -82,7 +76,7 @@ class Slots:
         """Double a table that has no unused slot."""
         full = self.capacity
         size = max(2 * full, _FEWEST_SLOTS)
-        self.names = grown(self.names, size)
+        self._names.resize(size)
         self._hashes = grown(self._hashes, size)
         self._unused = np.arange(size - 1, -1, -1, dtype=np.int32)
         self._unused_count = size - full

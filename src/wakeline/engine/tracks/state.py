@@ -9,9 +9,14 @@ from wakeline.core.operators import TrackOperator
 from wakeline.core.pool import END
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER
-from wakeline.engine.tracks.clock import ACTIVE, TRACK_CLOCK, UNUSED
+from wakeline.engine.tracks.clock import ACTIVE, TRACK_CLOCK, UNUSED, wake_times
 from wakeline.engine.tracks.history import History
-from wakeline.engine.tracks.slots import Slots, grown
+from wakeline.engine.tracks.row_store import grown
+from wakeline.engine.tracks.slots import Slots
+
+# Sorting a row takes as long as passing over this many slots.
+_SLOTS_SCANNED_A_ROW = 200
+_NO_TRACKS = pl.Series(dtype=pl.String)
 
 
 class TrackState:
@@ -22,7 +27,9 @@ class TrackState:
         self.slots = Slots()
         self.clocks: Records = np.zeros(0, TRACK_CLOCK)
         self.due: Ints = np.zeros(0, np.int64)
-        self.wake: Ints = np.zeros(0, np.int64)
+        self._wake: Ints = np.zeros(0, np.int64)
+        # No track needs a look before this.
+        self._first_wake = NEVER
         self.changed: Flags = np.zeros(0, np.bool_)
         self.arrays = {key: np.zeros(0, kind) for key, kind in operator.arrays.items()}
         self.pool = operator.pool
@@ -52,14 +59,29 @@ class TrackState:
         return inside
 
     def distinct(self, slots: Indexes) -> Indexes:
+        if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.clocks):
+            return np.unique(slots)
         flags = np.zeros(len(self.clocks), np.bool_)
         flags[slots] = True
         return self.where(flags)
+
+    def set_wake(self, slots: Indexes, window: int) -> None:
+        self._wake[slots] = times = wake_times(self.clocks.take(slots), self.due[slots], window)
+        self._first_wake = int(times.min(initial=self._first_wake))
+
+    def waking(self, before: int) -> Indexes:
+        """The tracks that need a look, though they have no row."""
+        if self._first_wake >= before:
+            return np.zeros(0, np.int32)
+        self._first_wake = int(self._wake.min())
+        return self.where(self._wake < before)
 
     def let_go(self, slots: Indexes) -> pl.Series:
         """Free what these tracks no longer need. Returns those that are gone altogether."""
         status = self.clocks["status"][slots]
         ended, gone = slots[status != ACTIVE], slots[status == UNUSED]
+        if not len(ended):
+            return _NO_TRACKS
         self.due[ended] = NEVER
         for history in self.histories.values():
             history.forget(ended)
@@ -72,7 +94,7 @@ class TrackState:
     def _resize(self, size: int) -> None:
         self.clocks = grown(self.clocks, size)
         self.due = grown(self.due, size, NEVER)
-        self.wake = grown(self.wake, size, NEVER)
+        self._wake = grown(self._wake, size, NEVER)
         self.changed = grown(self.changed, size)
         self.arrays = {key: grown(array, size) for key, array in self.arrays.items()}
         if self.pool:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from wakeline.core.rejects import REJECTS
+from wakeline.core.rejects import REJECTS, no_rejects
 from wakeline.formats.decoders.payload import Payload
 
 log = logging.getLogger(__name__)
 
 _LONGEST_RECORD = 10_000
 _MOST_NAMED = 10
-_NO_REJECTS = pl.DataFrame(schema=REJECTS)
 
 
 class Ledger:
@@ -27,7 +26,7 @@ class Ledger:
 
     def rejects(self) -> pl.DataFrame:
         if not self._entries:
-            return _NO_REJECTS.clone()
+            return no_rejects()
         rows = [(self.payload.place(self.unit, n), *rest) for n, *rest in sorted(self._entries)]
         return pl.DataFrame(rows, schema=REJECTS, orient="row")
 

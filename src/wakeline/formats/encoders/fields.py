@@ -5,6 +5,7 @@ from itertools import count
 
 import polars as pl
 
+from wakeline.core.frames import frame_of
 from wakeline.core.schema import Schema
 from wakeline.geo.encode import to_wkt
 
@@ -18,7 +19,7 @@ def fields_with_wkt(rows: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     fields = fields_of(rows, schema)
     if schema.has("position") and not schema.geometry_in_fields:
         fields.append(to_wkt(rows).alias(free_name("geometry", schema.fields)))
-    return pl.DataFrame(fields)
+    return frame_of(fields)
 
 
 def free_name(wanted: str, taken: Container[str]) -> str:

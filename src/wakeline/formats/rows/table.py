@@ -7,6 +7,7 @@ import polars as pl
 
 from wakeline.core.columns import END_TIME, ID, RADIUS, TIME, TRACK, X, Y, Z
 from wakeline.core.connector import Table
+from wakeline.core.frames import frame_of
 from wakeline.core.schema import Schema, track_id
 from wakeline.formats.rows.fields import Fields
 from wakeline.formats.rows.positions import field_crs, points
@@ -36,7 +37,7 @@ def assemble(fields: Fields, columns: Columns, received: int | None = None) -> T
         hidden[ID] = _identifier(fields, columns, keys.id, "id")
     position, crs = _position(fields, columns)
     named = (column.alias(name) for name, column in (columns | hidden | position).items())
-    rows = batch.kept(pl.DataFrame(list(named)))
+    rows = batch.kept(frame_of(named))
     return Table(rows, Schema(dict(rows.schema), replace(keys, crs=crs)), batch.rejects())
 
 
@@ -80,7 +81,7 @@ def _time(fields: Fields) -> pl.Series:
     if times.has_nulls():
         unread = times.is_null()
         fields.batch.set_aside(unread, fields.times.reasons(names, unread), dropped=True)
-    return times.to_physical()
+    return times.cast(pl.Int64)
 
 
 def _end_time(fields: Fields, columns: Columns) -> pl.Series:
@@ -89,7 +90,7 @@ def _end_time(fields: Fields, columns: Columns) -> pl.Series:
     # A field that became a time has had its misfits set aside already.
     if (unread := lost(columns[names[0]], times)) is not None:
         fields.batch.set_aside(unread, fields.times.reasons(names, unread), dropped=False)
-    return times.to_physical()
+    return times.cast(pl.Int64)
 
 
 def _position(fields: Fields, columns: Columns) -> tuple[Columns, str | None]:

@@ -103,7 +103,7 @@ class TimeReader:
         if re.search("%-?[HI]", format) and not re.search("%-?M", format):
             text, format = text + " 00", format + " %M"
         times = self._in_utc(_strptime(text, format))
-        return _within(times.to_physical(), (_FIRST, _LAST)).cast(INSTANT).alias(column.name)
+        return _within(times.cast(pl.Int64), (_FIRST, _LAST)).cast(INSTANT).alias(column.name)
 
     def _in_utc(self, times: pl.Series) -> pl.Series:
         kind = times.dtype

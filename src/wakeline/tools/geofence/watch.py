@@ -5,6 +5,7 @@ import polars as pl
 
 from wakeline.core.columns import INSTANT, TIME, X
 from wakeline.core.digest import as_ids
+from wakeline.core.frames import has_value, rows_at, with_series
 from wakeline.core.kernel import Records, frozen, ints
 from wakeline.core.moments import DUE, LATE, RETEST, Moments
 from wakeline.core.pool import Pool
@@ -25,6 +26,7 @@ _EVENT_FIELDS = {
     "visit_start": INSTANT,
     "visit_duration_s": pl.Float64(),
 }
+_EVENTS, _CAUSES = pl.Series(EVENT_NAMES), pl.Series(CAUSE_NAMES)
 # A visit can begin, dwell and end within one batch.
 _MOST_EVENTS_A_STAY = 3
 
@@ -86,22 +88,22 @@ class Watch:
             np.empty(_MOST_EVENTS_A_STAY * (self.pool.used + new_stays), EVENT),
             np.zeros(1, np.int64),
         )
-        has_position = frozen(positions[X].is_not_null().to_numpy())
+        has_position = frozen(has_value(positions[X]))
         visits.follow(work, self._rules, has_position, self.has_timers)
         return self._as_rows(rows, work.events[: work.emitted[0]])
 
     def _as_rows(self, rows: pl.DataFrame, events: Records) -> pl.DataFrame:
-        fence = pl.Series(events["fence"]).cast(pl.UInt32)
+        fence = events["fence"]
         values = {
-            "fence_id": self._fences.ids.gather(fence),
-            **{new: self._fences.rows[old].gather(fence) for old, new in self._copied.items()},
-            "event": pl.Series(EVENT_NAMES).gather(events["event"]),
-            "cause": pl.Series(CAUSE_NAMES).gather(events["cause"]),
+            "fence_id": rows_at(self._fences.ids, fence),
+            **{new: rows_at(self._fences.rows[old], fence) for old, new in self._copied.items()},
+            "event": rows_at(_EVENTS, events["event"]),
+            "cause": rows_at(_CAUSES, events["cause"]),
             EVENT_TIME: instants(events["time"]),
             "visit_id": as_ids(events["id"]),
             "visit_start": instants(events["start"]),
             "visit_duration_s": seconds(events["until"] - events["start"]),
         }
         due = pl.Series(DUE, events["due"])
-        rows = self._results.add(rows.gather(events["moment"]), values)
-        return rows.with_columns(due.set(due == NEVER, None))
+        rows = self._results.add(rows_at(rows, events["moment"]), values)
+        return with_series(rows, due.set(due == NEVER, None))

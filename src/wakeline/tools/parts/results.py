@@ -8,6 +8,7 @@ import polars as pl
 
 from wakeline.core.columns import INSTANT, is_hidden
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import with_series
 from wakeline.core.kernel import Ints
 from wakeline.core.schema import Schema
 from wakeline.core.tool import Tool
@@ -36,7 +37,7 @@ class Results:
         self.schema = replace(schema.with_columns(added), computed=schema.computed | set(added))
 
     def add(self, rows: pl.DataFrame, values: Mapping[str, pl.Series]) -> pl.DataFrame:
-        return rows.with_columns(each.alias(self._prefix + name) for name, each in values.items())
+        return with_series(rows, *(each.alias(self._prefix + n) for n, each in values.items()))
 
 
 def check_name(name: str, *setting: str) -> None:
