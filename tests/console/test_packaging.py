@@ -1,5 +1,6 @@
 """How the console gets into the package, and from there to the browser."""
 
+import asyncio
 import os
 import shutil
 import sys
@@ -7,11 +8,11 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import httpx
 import pytest
 from fastapi import FastAPI
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
-from starlette.testclient import TestClient
 
 from tests.support import ROOT
 from wakeline.server.console import mount
@@ -78,9 +79,9 @@ def test_the_package_is_built_without_npm(clone, npm):
 
 def test_a_console_that_was_not_built_says_what_to_install(tmp_path):
     mount(app := FastAPI(), tmp_path / "static")
-    client = TestClient(app)
-    assert "Install Node.js" in client.get("/feeds").text
-    assert client.get("/assets/index.js").status_code == 404
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
+    assert "Install Node.js" in asyncio.run(client.get("/feeds")).text
+    assert asyncio.run(client.get("/assets/index.js")).status_code == 404
 
 
 def test_the_lock_file_holds_no_address():
