@@ -86,7 +86,7 @@ class YamlFile:
             return self._mapping(node, key)
         if isinstance(node, SequenceNode):
             return [self._convert(item, (*key, n)) for n, item in enumerate(node.value)]
-        return _scalar(tag, node.value)
+        return _scalar(tag, self._text(node))
 
     def _mapping(self, node: MappingNode, key: KeyPath) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -95,7 +95,7 @@ class YamlFile:
             if not isinstance(name, str):
                 hint = 'Quote text that has braces or brackets, such as `"{file_name}"`.'
                 raise self._error("A key must be text.", line, hint)
-            if name in own:
+            if (name := self._text(name_node)) in own:
                 raise self._error(f"The key '{name}' is here twice.", line, "Rename or remove one.")
             self.lines[*key, name] = line + 1
             own[name] = self._convert(value, (*key, name))
@@ -106,10 +106,21 @@ class YamlFile:
             own |= {name: value for name, value in base.items() if name not in own}
         return own
 
+    def _text(self, node: Node) -> str:
+        try:
+            return joined_pairs(node.value)
+        except UnicodeError:
+            raise self._error("A `\\u` gives half a character.", node.start_mark.line) from None
+
     def _error(self, message: str, line: int | None, hint: str = "") -> ConfigError:
         error = ConfigError(message, hint=hint)
         error.place = str(self.path) if line is None else f"{self.path}:{line + 1}"
         return error
+
+
+def joined_pairs(text: str) -> str:
+    """JSON escapes an emoji as two halves, which the parser leaves apart."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def _scalar(tag: str, text: str) -> object:

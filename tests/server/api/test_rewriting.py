@@ -34,6 +34,11 @@ steps:
             speed > 20
     # Then wait.
     late: {tool: delay, by: 5 min}
+tests: {  # Few.
+    a: [1,  # One.
+        '2 # and'],
+    # Another.
+    b: 007}
 # The end.
 """
 
@@ -82,6 +87,19 @@ def test_what_shares_an_anchor_keeps_its_own_values():
         "- {id: c}\n            # The first of them.\n            - {id: 007, size: 1.50}" in text
     )
     assert "# the second" in text
+
+
+def test_brackets_that_gain_or_lose_an_entry_keep_their_comments():
+    def change(data):
+        data["tests"]["a"].insert(0, 0)
+        data["tests"]["c"] = 3
+        data["sources"]["zones"]["rows"][1]["more"] = 3
+
+    lines = [line.strip() for line in edited(change).partition("tests: ")[2].splitlines()]
+    assert lines[:6] == ["{  # Few.", "a: [", "0,", "1,  # One.", "'2 # and',", "],"]
+    assert lines[6:10] == ["# Another.", "b: 007,", "c: 3,", "}"]
+    assert "id: b,  # the second" in edited(change)
+    assert "# Another." in edited(lambda data: data["tests"].pop("b"))
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-(2**53), 2**53) | st.text(max_size=6)

@@ -1,11 +1,13 @@
 """Writes settings into a YAML text. What they leave as it was stays so, to the character."""
 
+import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from wakeline.analytic.yaml_file import KeyPath, YamlFile
+from wakeline.analytic.yaml_file import MOST_BYTES, KeyPath, YamlFile
 from wakeline.core.errors import ConfigError
+from wakeline.workspace.editing.brackets import bracketed
 from wakeline.workspace.editing.yaml_tree import MERGE, Node, flow, in_place_of, spliced, tree_of
 
 _INDENT = 2
@@ -14,6 +16,9 @@ _PASSES = 3
 
 
 def rewritten(file: YamlFile, settings: dict[str, Any]) -> YamlFile:
+    if len(compact := json.dumps(settings, ensure_ascii=False, separators=(",", ":"))) > MOST_BYTES:
+        # Refused as any text of that size is, before the slow work of laying it out.
+        return YamlFile(file.path, compact)
     # An edit that removes an anchor works once its aliases are written out.
     for has_aliases in (True, False):
         with suppress(ConfigError):
@@ -126,47 +131,67 @@ class _Rewriter:
         ends = [self._line_end(item.end) for item in items]
         spans = dict(enumerate(zip([top, *ends], ends, strict=False)))
         dash = re.search(r"^ *-", self._text[top:], re.MULTILINE)
-        unused: dict[str, list[int]] = {}
-        for number, value in enumerate(old):
-            unused.setdefault(flow(value), []).append(number)
-        kept = [same.pop(0) if (same := unused.get(flow(value))) else None for value in new]
-        free, lines = spans.keys() - set(kept), []
-        for number, (value, was) in enumerate(zip(new, kept, strict=True)):
-            if was is not None:
-                lines.append(self._text[slice(*spans[was])])
-            elif number in free:
-                start, end, text = self._inline(items[number], old[number], value, ())
-                first, last = spans[number]
-                lines.append(self._text[first:start] + text + self._text[end:last])
-            else:
+        lines = []
+        for value, was in zip(new, _origins(old, new), strict=True):
+            if was is None:
                 lines.append(f"{dash[0] if dash else '-'} {flow(value)}\n")
+            else:
+                start, end, text = self._inline(items[was], old[was], value, ())
+                first, last = spans[was]
+                lines.append(self._text[first:start] + text + self._text[end:last])
         return "".join(lines)
 
     def _inline(self, node: Node, old: Any, new: Any, key: KeyPath) -> tuple[int, int, str]:
         """The change to a value that is not laid out anew in lines."""
-        text, parts = self._text, None
         if is_same(old, new, key):
-            return node.start, node.end, text[node.start : node.end]
-        if node.items and isinstance(new, list) and len(new) == len(old):
-            parts = list(enumerate(node.items))
+            return node.start, node.end, self._text[node.start : node.end]
+        # By the name or number of each entry: where it starts, and its value.
+        parts: dict[Any, tuple[int, Node]]
+        # The entries to be: the one of those that each was, if any, and its own name or number.
+        wanted: list[tuple[Any, Any]]
+        if node.items and isinstance(new, list):
+            parts = {number: (each.start, each) for number, each in enumerate(node.items)}
+            wanted = [(was, number) for number, was in enumerate(_origins(old, new))]
         elif node.entries and isinstance(new, dict):
-            names = [name for name in node.entries if name in new]
-            names = _ordered([*names, *(name for name in new if name not in names)], new, key)
-            if names == list(node.entries):
-                parts = [(name, value) for name, (_, value) in node.entries.items()]  # type: ignore[misc]
-            else:
-                new = {name: new[name] for name in names}
-        if parts is None or any(each.start == each.end for _, each in parts):
+            parts = {name: (each.start, value) for name, (each, value) in node.entries.items()}
+            names = dict.fromkeys([*(name for name in parts if name in new), *new])
+            wanted = [(n if n in parts else None, n) for n in _ordered(names, new, key)]
+        else:
             return in_place_of(node, new)
-        changes = [self._inline(each, old[n], new[n], (*key, n)) for n, each in parts]
-        shifted = [(start - node.start, end - node.start, each) for start, end, each in changes]
-        return node.start, node.end, spliced(text[node.start : node.end], shifted)
+
+        def change(was: Any, name: Any) -> tuple[int, int, str]:
+            return self._inline(parts[was][1], old[was], new[name], (*key, name))
+
+        def entry(was: Any, name: Any) -> str:
+            if was is None or not node.is_flow or parts[was][1].start == parts[was][1].end:
+                return flow({name: new[name]} if node.entries else [new[name]])[1:-1]
+            start, _, text = change(was, name)
+            return self._text[parts[was][0] : start] + text
+
+        is_whole = all(each.start < each.end for _, each in parts.values())
+        if is_whole and [was for was, _ in wanted] == list(parts):
+            changes = [change(*each) for each in wanted]
+            shifted = [(start - node.start, end - node.start, each) for start, end, each in changes]
+            return node.start, node.end, spliced(self._text[node.start : node.end], shifted)
+        spans = {name: (start, each.end) for name, (start, each) in parts.items()}
+        entries = [(was, entry(was, name)) for was, name in wanted]
+        return node.start, node.end, bracketed(self._text, node, spans, entries)
 
     def _line_start(self, position: int) -> int:
         return self._text.rfind("\n", 0, position) + 1
 
     def _line_end(self, position: int) -> int:
         return self._text.index("\n", position) + 1
+
+
+def _origins(old: list[Any], new: list[Any]) -> list[int | None]:
+    """For each new item, the old one that is equal, or else that had its place and is gone."""
+    unused: dict[str, list[int]] = {}
+    for number, value in enumerate(old):
+        unused.setdefault(flow(value), []).append(number)
+    kept = [same.pop(0) if (same := unused.get(flow(value))) else None for value in new]
+    free = set(range(len(old))) - set(kept)
+    return [number if was is None and number in free else was for number, was in enumerate(kept)]
 
 
 def _added(node: Node, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -8,6 +8,8 @@ from functools import lru_cache
 
 from ruamel.yaml import YAML, events
 
+from wakeline.analytic.yaml_file import joined_pairs
+
 MERGE = "<<"
 
 # Text that means the same with no quotes, also within brackets.
@@ -88,7 +90,7 @@ def _node(
     if event.anchor:
         node.anchor, anchors[event.anchor] = event.anchor, node
     if isinstance(event, events.ScalarEvent):
-        node.text = event.value
+        node.text = joined_pairs(event.value)
         node.end = node.start + len(text[node.start : node.end].rstrip())
         return node
     assert isinstance(event, events.CollectionStartEvent)
