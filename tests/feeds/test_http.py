@@ -174,11 +174,17 @@ def test_large_senders_share_a_bounded_memory(client, post, monkeypatch):
 
 def test_silent_connections_are_dropped(client, monkeypatch):
     monkeypatch.setattr(bodies, "SILENCE_S", 0.05)
-    monkeypatch.setattr(server, "FIRST_REQUEST_S", 0.5)
+    monkeypatch.setattr(server, "REQUEST_HEAD_S", 0.5)
     with begun(client, 100, b"{") as stalled:
         assert b" 408 " in stalled.recv(100)
     with socket.create_connection((client.base_url.host, client.base_url.port), 30) as mute:
         assert mute.recv(100) == b""
+    with socket.create_connection((client.base_url.host, client.base_url.port), 30) as refused:
+        refused.sendall(b"POST /ingest/x HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n")
+        assert b" 401 " in refused.recv(100)
+        refused.sendall(b"{}")
+        while refused.recv(1000):
+            pass
 
 
 def test_a_full_disk_is_507_until_there_is_room(consumer, post):

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_CONNECTIONS = 1_000
-FIRST_REQUEST_S = 30.0
+REQUEST_HEAD_S = 30.0
 # Each waits for a commit, so this is also the most requests that one commit serves.
 _THREADS = 64
 _FINISH_S = 5
@@ -23,14 +23,21 @@ _MOST_MESSAGE_BYTES = 2**20
 
 
 class _Protocol(H11Protocol):
-    """Uvicorn would keep a place for ever for a connection that never asks anything."""
+    """Uvicorn would keep a place for ever for a connection that never finishes asking."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # Or a client that stops reading would keep its place for as long as it liked.
         if hasattr(socket, "TCP_USER_TIMEOUT") and (link := transport.get_extra_info("socket")):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
-        self._deadline = self.loop.call_later(FIRST_REQUEST_S, self._close_if_unused)
+        self._await_request()
+
+    def data_received(self, data: bytes) -> None:
+        # Any byte ends Uvicorn's own wait for the next request, also one of a refused body.
+        if self.timeout_keep_alive_task:
+            self._deadline.cancel()
+            self._await_request()
+        super().data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
@@ -40,8 +47,11 @@ class _Protocol(H11Protocol):
         self._deadline.cancel()
         super().handle_websocket_upgrade(event)
 
-    def _close_if_unused(self) -> None:
-        if not self.cycle:
+    def _await_request(self) -> None:
+        self._deadline = self.loop.call_later(REQUEST_HEAD_S, self._close_if_still, self.cycle)
+
+    def _close_if_still(self, cycle: object) -> None:
+        if self.cycle is cycle:
             self.transport.close()
 
 
