@@ -2,6 +2,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from tests.server.api.test_access import routes
 from tests.server.gis.support import TRACKED, query, service, store, vans
 from wakeline.server.gis.callers import STAND_IN_S, StandIns
 
@@ -34,6 +35,12 @@ def test_catalogs_show_only_what_the_caller_may_read(public, client):
     assert "polygons" not in shown
     names = {each["name"] for each in client.get("/rest/services").json()["services"]}
     assert {"open", "polygons"} <= names
+
+
+def test_a_public_layer_opens_no_other_route(public):
+    for method, path in routes():
+        if path.startswith(("/api", "/ingest", "/metrics", "/openapi")):
+            assert public.request(method, path.replace("vans", "open")).status_code == 401, path
 
 
 def test_a_token_may_come_in_any_of_four_ways_until_it_is_revoked(public, client, read_token):
@@ -117,5 +124,7 @@ def test_a_dropped_track_field_stays_private(server, public):
     kept = {"tool": "select_fields", "drop": ["van"]}
     store(server.folder, "nameless", vans(20), TRACKED, steps={"kept": kept}, public=True)
     for path in PATHS:
-        reply = public.get(path.format("nameless"), params={"outFields": "*"})
+        reply = public.get(
+            path.format("nameless"), params={"outFields": "*"} if "/rest" in path else {}
+        )
         assert "vv0" not in reply.raise_for_status().text

@@ -64,7 +64,7 @@ def test_pages_hold_each_track_once_while_the_layer_changes(server, client):
         ({"datetime": "../2026-01-15T09:00:01+01:00"}, [0, 1]),
         ({"datetime": "2026-01-15T09:04:58 01:00/"}, [298, 299]),
         ({"datetime": "2026-01-15", "limit": 2}, [0, 1]),
-        ({"van": "vv1", "moving": "true", "limit": 2, "unknown": "x"}, [21, 51]),
+        ({"van": "vv1", "moving": "true", "limit": 2}, [21, 51]),
     ],
 )
 def test_filters(client, parameters, expected):
@@ -88,6 +88,7 @@ def test_bbox_tests_the_shape_and_not_its_box(client):
         ("filter", "n > 1"),
         ("sortby", "n"),
         ("n", "one"),
+        ("vna", "vv1"),
     ],
 )
 def test_a_bad_request_names_its_parameter(client, name, value):

@@ -14,7 +14,7 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 from starlette.responses import Response
 
-from wakeline.core.errors import ConfigError, under
+from wakeline.core.errors import ConfigError, suggest, under
 from wakeline.core.occasion import Span
 from wakeline.core.units import DAY, NEVER, to_datetime, to_instant
 from wakeline.expr import tree
@@ -23,6 +23,7 @@ from wakeline.server.gis.areas import box_of, in_place
 from wakeline.server.gis.asking import Asked, Protocol, not_found, reply
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.fields import Field, Fields
+from wakeline.server.gis.ogc_api import CRS84
 from wakeline.server.gis.pages import GEOJSON, geojson_features, page_of, with_features
 from wakeline.server.gis.parameters import Parameters, integer
 from wakeline.server.gis.where import checked, during
@@ -30,9 +31,7 @@ from wakeline.store.layers import LayerInfo, Query, QueryLimitError
 
 _JSON = "application/json"
 _OPENAPI = "application/vnd.oai.openapi+json;version=3.0"
-_CRS84 = "http://www.opengis.net/def/crs/OGC/1.3/CRS84"
 _CLASSES = "http://www.opengis.net/spec/ogcapi-features-1/1.0/conf"
-_UNSUPPORTED = ("filter", "where", "sortby", "properties", "skipGeometry", "q", "ids", "startindex")
 _PAGING = ("token", "after", "offset")
 _KNOWN = (*_PAGING, "f", "limit", "bbox", "datetime", "crs", "bbox-crs")
 _LONGEST_COUNT_S = 3.0
@@ -94,7 +93,7 @@ def _items(asked: Asked) -> Response:
 
 def _item(asked: Asked) -> Response:
     layer, info = asked.layer()
-    _check_formats(asked.parameters)
+    _check_parameters(asked.parameters, Fields(info.schema))
     given = asked.path["id"]
     numbers = [int(given)] if re.fullmatch(r"[0-9]{1,18}", given) else []
     rows = layer.select(Query(numbers=numbers, deadline=asked.deadline))
@@ -115,7 +114,7 @@ def _properties(fields: Fields) -> list[Field]:
 def _described(asked: Asked, info: LayerInfo) -> dict[str, Any]:
     extent: dict[str, Any] = {}
     if info.extent:
-        extent["spatial"] = {"bbox": [list(info.extent)], "crs": _CRS84}
+        extent["spatial"] = {"bbox": [list(info.extent)], "crs": CRS84}
     if info.time_extent:
         ends = [to_datetime(each).isoformat().replace("+00:00", "Z") for each in info.time_extent]
         extent["temporal"] = {"interval": [ends]}
@@ -124,7 +123,7 @@ def _described(asked: Asked, info: LayerInfo) -> dict[str, Any]:
         _link(asked, "items", f"{_path(info)}/items", GEOJSON),
     ]
     named = {"id": info.name, "title": info.name, "description": info.summary or ""}
-    return {**named, "itemType": "feature", "crs": [_CRS84], "extent": extent, "links": links}
+    return {**named, "itemType": "feature", "crs": [CRS84], "extent": extent, "links": links}
 
 
 def _path(info: LayerInfo) -> str:
@@ -141,9 +140,7 @@ def _link(
 
 def _query(asked: Asked, info: LayerInfo, fields: Fields) -> Query:
     parameters = asked.parameters
-    _check_formats(parameters)
-    own = {each.name.lower() for each in _properties(fields)}
-    parameters.refuse(name for name in _UNSUPPORTED if name.lower() not in own)
+    _check_parameters(parameters, fields)
     query = Query(
         where=_equalities(parameters, fields),
         after=parameters.integer("after"),
@@ -159,10 +156,18 @@ def _query(asked: Asked, info: LayerInfo, fields: Fields) -> Query:
     return in_place(query, info, place, shapely.intersects)
 
 
-def _check_formats(parameters: Parameters) -> None:
+def _check_parameters(parameters: Parameters, fields: Fields) -> None:
+    """A misspelt filter that was ignored would give every row.
+
+    Descriptions take any parameter: GDAL repeats those of its address in every request.
+    """
+    known = [*_KNOWN, *(each.name for each in _properties(fields))]
+    folded = {name.lower() for name in known}
+    for name in (name[:100] for name, _ in parameters.pairs if name.lower() not in folded):
+        raise ConfigError("There is no such parameter or field.", name, hint=suggest(name, known))
     parameters.choice("f", ("json", "geojson"), "json")
     for name in ("crs", "bbox-crs"):
-        parameters.choice(name, (_CRS84,), _CRS84)
+        parameters.choice(name, (CRS84,), CRS84)
 
 
 def _equalities(parameters: Parameters, fields: Fields) -> pl.Expr | None:

@@ -7,8 +7,14 @@ from typing import Any
 from wakeline.server.gis.pages import GEOJSON, MOST_ROWS
 
 USUAL_LIMIT = 1_000
+CRS84 = "http://www.opengis.net/def/crs/OGC/1.3/CRS84"
 
 _COUNT = {"type": "integer", "minimum": 0}
+_SYSTEM = ("The only coordinate system.", {"type": "string", "enum": [CRS84]})
+_GENERAL = {
+    "f": ("Both give the same.", {"type": "string", "enum": ["json", "geojson"]}),
+    "crs": _SYSTEM,
+}
 _QUERY = {
     "limit": (
         "The most features in a page. A larger value means the maximum.",
@@ -21,6 +27,8 @@ _QUERY = {
     "datetime": ("A time, or an interval such as 2026-01-15T08:00:00Z/..", {"type": "string"}),
     "after": ("Only features with a higher id. The link `next` uses it.", _COUNT),
     "offset": ("How many features to skip.", _COUNT),
+    "bbox-crs": _SYSTEM,
+    "fields": ("Any FIELD=VALUE asks for features with that value.", {"type": "object"}),
 }
 
 
@@ -30,8 +38,8 @@ def description(address: str, names: Sequence[str]) -> dict[str, Any]:
         name: {"name": name, "in": "path", "required": True, "schema": {"type": "string", **more}}
         for name, more in (("collectionId", listed), ("featureId", {}))
     }
-    for name, (text, schema) in _QUERY.items():
-        form = {"in": "query", "required": False, "style": "form", "explode": False}
+    for name, (text, schema) in (_GENERAL | _QUERY).items():
+        form = {"in": "query", "required": False, "style": "form", "explode": name == "fields"}
         parameters[name] = {"name": name, "description": text, **form, "schema": schema}
     collection = "/collections/{collectionId}"
     return {
@@ -67,7 +75,9 @@ def _get(name: str, text: str, *parameters: str, kind: str = "application/json")
     operation = {
         "operationId": name,
         "summary": text,
-        "parameters": [{"$ref": f"#/components/parameters/{each}"} for each in parameters],
+        "parameters": [
+            {"$ref": f"#/components/parameters/{each}"} for each in (*parameters, *_GENERAL)
+        ],
         "responses": {"200": {"description": text, "content": {kind: content}}, "default": refusal},
     }
     return {"get": operation}
