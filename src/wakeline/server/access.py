@@ -1,5 +1,7 @@
 """Who is asking, and of which workspace."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import Depends
@@ -7,6 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
 from wakeline.connectors.http.routes import offered_token, unauthorised
+from wakeline.core.errors import RunError
+from wakeline.store.layers import LayerInfo
 from wakeline.workspace.secrets import Role
 from wakeline.workspace.workspace import Workspace
 
@@ -19,10 +23,18 @@ async def _workspace(connection: HTTPConnection) -> Workspace:
 CurrentWorkspace = Annotated[Workspace, Depends(_workspace)]
 
 
-def role_of(connection: HTTPConnection, offered: str | None = None) -> Role | None:
-    """Of the token in the header or the query, or else of one that was `offered` in a form."""
+def layer_infos(workspace: Workspace) -> Iterator[LayerInfo]:
+    """A damaged layer must not hide the others. Its upkeep tells the log of it."""
+    for name in workspace.layers.names():
+        with suppress(RunError):
+            if layer := workspace.layers.open(name):
+                yield layer.info()
+
+
+def role_of(connection: HTTPConnection) -> Role | None:
+    """Of the token in the header or the query."""
     workspace: Workspace = connection.app.state.workspace
-    return workspace.secrets.role_of(offered_token(connection) or offered or "")
+    return workspace.secrets.role_of(offered_token(connection))
 
 
 async def needs_main_token(connection: HTTPConnection) -> None:

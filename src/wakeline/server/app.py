@@ -23,6 +23,7 @@ from wakeline.server.api import (
     running,
     set_aside,
 )
+from wakeline.server.description import completed
 from wakeline.server.errors import FAILURES, HANDLERS
 from wakeline.server.gate import Gate
 from wakeline.workspace.workspace import Workspace
@@ -48,7 +49,7 @@ def application(workspace: Workspace) -> FastAPI:
 
 def openapi() -> dict[str, Any]:
     """What /openapi.json serves. It needs no workspace."""
-    return _described().openapi()
+    return completed(_described().openapi())
 
 
 def _described() -> FastAPI:
@@ -65,22 +66,12 @@ def _described() -> FastAPI:
 
     @own.get("/openapi.json", include_in_schema=False)
     def description() -> JSONResponse:
-        return JSONResponse(app.openapi())
+        return JSONResponse(completed(app.openapi()))
 
     app.include_router(layers.reading, responses=FAILURES)
     for router in (own, *(module.router for module in _UNDER_THE_MAIN_TOKEN)):
         app.include_router(router, dependencies=[Depends(needs_main_token)], responses=FAILURES)
     app.include_router(gis.router, include_in_schema=False)
-
-    bearer = {"token": {"type": "http", "scheme": "bearer"}}
-    describe = app.openapi
-
-    def with_security() -> dict[str, Any]:
-        described = describe()
-        described["components"]["securitySchemes"] = bearer
-        return described | {"security": [{"token": []}]}
-
-    app.openapi = with_security  # type: ignore[method-assign]
     return app
 
 

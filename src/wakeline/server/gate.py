@@ -1,6 +1,7 @@
 """What a request to the API must pass before any of it is parsed."""
 
 import orjson
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -29,6 +30,8 @@ class Gate:
             await (needs_any_token if is_reading else needs_main_token)(request)
             if not is_reading and not is_upload:
                 receive = _replaying(await _checked_body(request), receive)
+                # It is JSON, though `curl -d` calls it a form.
+                MutableHeaders(scope=scope)["Content-Type"] = "application/json"
         except HTTPException as error:
             return await refusal(request, error)(scope, receive, send)
 

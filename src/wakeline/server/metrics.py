@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.responses import PlainTextResponse
 
-from wakeline.server.access import CurrentWorkspace
+from wakeline.server.access import CurrentWorkspace, layer_infos
 from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.workspace import Workspace
 
@@ -64,11 +64,9 @@ class _Collector:
     def _samples(self) -> Iterator[Sample]:
         for status in self._workspace.statuses():
             yield from _of_item(status)
-        for name in self._workspace.layers.names():
-            if layer := self._workspace.layers.open(name):
-                info = layer.info()
-                yield "layer_rows", {"layer": name}, info.rows
-                yield "layer_bytes", {"layer": name}, info.bytes
+        for info in layer_infos(self._workspace):
+            yield "layer_rows", {"layer": info.name}, info.rows
+            yield "layer_bytes", {"layer": info.name}, info.bytes
 
 
 def _of_item(status: ItemStatus) -> Iterator[Sample]:

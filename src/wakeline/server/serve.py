@@ -46,4 +46,6 @@ class _Log(logging.Handler):
             return
         item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(printable(f"{level}{item}{self._mask(record.getMessage())}"), file=sys.stderr)
+        # Indented, so that a user's text cannot pass for an entry of its own.
+        text = self._mask(record.getMessage()).rstrip().replace("\n", "\n  ")
+        print(printable(f"{level}{item}{text}"), file=sys.stderr)

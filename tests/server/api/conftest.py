@@ -3,7 +3,8 @@ from threading import Thread
 
 import pytest
 
-from tests.brokers import kafka  # noqa: F401
+from tests.brokers import kafka, mosquitto, start_mosquitto  # noqa: F401
+from tests.servers import postgis  # noqa: F401
 from tests.serving import served
 
 # The server's own, which no item that comes through the API may get at.

@@ -1,4 +1,5 @@
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from tests.server.api.support import DRIVE, VANS, ZONES, draft, ok, put, refusal
 from tests.serving import eventually, write_items
 from wakeline.analytic.catalog import CATALOG, component
 from wakeline.analytic.yaml_file import YamlFile
+from wakeline.server.serve import _Log
 from wakeline.workspace.editing.limits import CONNECTION_KEYS
 from wakeline.workspace.editing.masking import masked
 
@@ -151,3 +153,8 @@ def test_every_secret_setting_of_every_component_is_masked_and_takes_a_variable(
                 assert key[0] in CONNECTION_KEYS
                 found += 1
     assert found > 30
+
+
+def test_a_users_text_cannot_pass_for_a_line_of_the_log(capsys):
+    _Log(str).handle(logging.makeLogRecord({"msg": "a\nerror: b\x1b", "levelno": logging.INFO}))
+    assert capsys.readouterr().err == "a\n  error: b\\x1b\n"

@@ -1,9 +1,11 @@
 import json
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
 
 from tests.server.api.support import DRIVE, VANS, ZONES, draft, ok, put, refusal, values
 from tests.serving import eventually
+from wakeline.workspace.runs import Run, RunHistory
 
 VISITS = {"visits": {"tool": "geofence", "from": "vans", "with": "zones"}}
 CSV = """van;when;lon;lat;code
@@ -43,6 +45,17 @@ def test_a_source_that_is_down_is_only_a_warning(api, site):
     found = ok(draft(api, "validate", "analytics", analytic))
     assert (found["problems"], list(found["shapes"])) == ([], ["zones"])
     assert found["warnings"][0]["key"] == ["sources", "far", "path"]
+
+
+def test_a_schedule_that_past_runs_would_overrun_is_a_warning(api, server):
+    start = datetime(2026, 1, 15, tzinfo=UTC)
+    times = {"scheduled": start, "started": start, "ended": start + timedelta(hours=2)}
+    with closing(RunHistory(server.folder / ".wakeline/runs.sqlite")) as history:
+        history.add(Run(id=0, analytic="slow", state="succeeded", **times))
+    for every, keys in (("1 h", [["schedule"]]), ("3 h", [])):
+        analytic = {"sources": {"zones": ZONES}, "schedule": {"every": every}}
+        found = ok(draft(api, "validate", "analytics", analytic, name="slow"))
+        assert [each["key"] for each in found["warnings"]] == keys
 
 
 def test_settings_and_yaml_convert_without_being_valid(api):
@@ -147,6 +160,7 @@ def test_next_runs(api):
     schedule = {"at": "08:00", "time_zone": "Europe/Berlin"}
     found = ok(api.post("/api/schedules/next", json={**asked, "schedule": schedule}))
     assert found["runs"] == ["2026-03-28T07:00:00Z", "2026-03-29T06:00:00Z"]
+    ok(api.post("/api/schedules/next", json={"after": "8999-12-31", "schedule": schedule}))
     error = refusal(api.post("/api/schedules/next", json={"schedule": {"every": 5}}))
     assert error["key"] == ["schedule", "every"]
 

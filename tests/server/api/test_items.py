@@ -1,6 +1,8 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import schemathesis
 
 from tests.server.api.support import DRIVE, VANS, ZONES, ok, put, refusal
 from tests.serving import eventually, write_items
@@ -52,6 +54,24 @@ def test_an_invalid_edit_is_refused_and_the_feed_runs_on(api):
     assert ok(api.post("/ingest/vans", json=DRIVE)) == {"accepted": 2, "rejected": 0}
 
 
+def test_json_is_taken_as_plain_curl_sends_it_and_as_yaml(api):
+    # An emoji is escaped as two halves.
+    text = json.dumps({**VANS, "summary": "🚚"})
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    reply = api.put("/api/feeds/vans", content=json.dumps({"text": text}), headers=form)
+    assert ok(reply)["settings"]["summary"] == "🚚"
+
+
+def test_the_description_has_the_route_for_rows(api):
+    described = schemathesis.openapi.from_dict(ok(api.get("/openapi.json")))
+    described.validate()
+    ok(put(api, "feeds/vans", VANS))
+    for rows, status in ((DRIVE, 200), ([{"t": "never"}], 422)):
+        reply = api.post("/ingest/vans", json=rows)
+        assert reply.status_code == status
+        described["/ingest/{name}"]["POST"].validate_response(reply)
+
+
 def test_a_stopped_feed_takes_no_rows(api):
     ok(put(api, "feeds/vans", VANS))
     assert ok(api.post("/api/feeds/vans/stop"))["state"] == "stopped"
@@ -89,11 +109,13 @@ def test_a_file_that_is_not_yaml_can_be_read_and_mended(api, server):
         (b"[" * 100_000, 400),
         (b'{"settings": {"x": NaN}}', 400),
         (b'{"text": "\\ud800"}', 400),
+        (rb'{"text": "type: http\ntoken: \"\\ud800\""}', 422),
+        (b'{"settings": {"a": [' + b'{"b":1},' * 300_000 + b"1]}}", 422),
         (b'{"text": "- a"}', 422),
         (b'{"txet": ""}', 422),
         (b"{}", 422),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_body_is_refused(api, body, status):
     headers = {"Content-Type": "application/json"}

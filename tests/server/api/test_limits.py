@@ -3,6 +3,10 @@
 import pytest
 
 from tests.server.api.support import VANS, ZONES, draft, ok, put, refusal
+from wakeline.connectors.notify import NotifyOutput
+from wakeline.connectors.postgres import PostgresSource
+from wakeline.core.errors import ConfigError
+from wakeline.workspace.editing.limits import check_built
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -119,6 +123,27 @@ def test_the_servers_own_credentials_are_not_lent(api, site, outside):
         source = {"type": "postgres", "url": url, "table": "t"}
         assert refused_everywhere(api, "sources", source) == ["url"]
     assert not site.asked
+
+
+def test_nor_are_those_in_its_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC", raising=False)
+    url = "postgresql://user:word@db.test/db"
+    source, output = PostgresSource(url=url, table="t"), NotifyOutput(to="json://Intranet.test/a")
+    for each in (source, output):
+        check_built(each, tmp_path)
+
+    (tmp_path / ".postgresql").mkdir()
+    (tmp_path / ".postgresql/postgresql.crt").touch()
+    with pytest.raises(ConfigError, match="certificate"):
+        check_built(source, tmp_path)
+    check_built(PostgresSource(url=f"{url}?sslcertmode=disable", table="t"), tmp_path)
+
+    for host in ("default", "machine intranet.test"):
+        (tmp_path / ".netrc").write_text(f"{host} login me password made-up")
+        with pytest.raises(ConfigError, match="netrc"):
+            check_built(output, tmp_path)
+    check_built(NotifyOutput(to="json://other.test/a"), tmp_path)
 
 
 def test_a_secret_cannot_be_changed_to_get_round_the_limits(api, site, outside):

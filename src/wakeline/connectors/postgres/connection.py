@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from wakeline.connectors.download import ALLOWANCE
 from wakeline.core.errors import ConfigError, RunError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
@@ -85,4 +87,8 @@ def explained() -> Iterator[None]:
 @contextmanager
 def _until_closed(connection: Connection) -> Iterator[Connection]:
     with explained(), closing(connection):
+        # Nobody waits for a sample that is overdue, so its query must not go on.
+        if allowance := ALLOWANCE.get():
+            left_ms = max(1, int(1000 * (allowance.deadline - time.monotonic())))
+            connection.execute("SELECT set_config('statement_timeout', %s, true)", [str(left_ms)])
         yield connection

@@ -1,5 +1,6 @@
 """Trying an item out before it is saved."""
 
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -89,7 +90,7 @@ class Scheduling(Asking):
 
 
 class NextRuns(Report):
-    runs: list[Moment]
+    runs: list[datetime]
     warnings: list[str]
 
 

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from datetime import datetime
+from threading import BoundedSemaphore
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -12,17 +13,21 @@ from starlette.responses import StreamingResponse
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Span
 from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant
-from wakeline.expr.expression import Expression
-from wakeline.server.access import CurrentWorkspace, needs_any_token
-from wakeline.server.api.downloads import Format, download
+from wakeline.expr.translate import to_condition
+from wakeline.expr.tree import lookups_in
+from wakeline.server.access import CurrentWorkspace, layer_infos, needs_any_token
+from wakeline.server.api.downloads import Download, Format
 from wakeline.server.api.models import Moment, Rows, Shape
+from wakeline.server.gis.where import parsed
 from wakeline.store.layers import NUMBER, Layer, LayerInfo, Order, Query
+from wakeline.workspace.editing.bounds import one_of
 
 router = APIRouter(prefix="/api/layers", tags=["layers"])
 # What a read token may ask too.
 reading = APIRouter(prefix="/api/layers", tags=["layers"], dependencies=[Depends(needs_any_token)])
 
 _QUERY_S = 30
+_QUERIES = BoundedSemaphore(4)
 
 
 class LayerSummary(Shape):
@@ -70,9 +75,9 @@ def _filter(
     condition = None
     if where.strip():
         with under("where"):
-            if (expression := Expression(where)).lookups():
+            if list(lookups_in(node := parsed(where))):
                 raise ConfigError("This can only look at the fields of one row.")
-            condition = expression.condition(layer.info().schema)
+            condition = to_condition(node, layer.info().schema, None)
     span = Span(to_instant(start) if start else -NEVER, to_instant(end) if end else NEVER)
     return Query(where=condition, tracks=track or None, span=span if start or end else None)
 
@@ -82,8 +87,7 @@ Filter = Annotated[Query, Depends(_filter)]
 
 @reading.get("")
 def list_layers(workspace: CurrentWorkspace) -> list[LayerSummary]:
-    layers = filter(None, map(workspace.layers.open, workspace.layers.names()))
-    return [LayerSummary.describing(each.info()) for each in layers]
+    return [LayerSummary.describing(each) for each in layer_infos(workspace)]
 
 
 @reading.get("/{name}")
@@ -107,14 +111,15 @@ def layer_rows(
             schema.type_of(order)
     query = replace(query, deadline=time.monotonic() + _QUERY_S)
     by = [Order(order or NUMBER, descending)] if order or descending else []
-    rows = layer.select(replace(query, order=by, offset=offset, limit=limit))
-    return Rows.holding(rows, schema, layer.count(query))
+    with one_of(_QUERIES, "queries"):
+        rows = layer.select(replace(query, order=by, offset=offset, limit=limit))
+        return Rows.holding(rows, schema, layer.count(query))
 
 
 @reading.get("/{name}/download", response_class=StreamingResponse)
 def download_layer(layer: NamedLayer, query: Filter, format: Format = "csv") -> StreamingResponse:
     """All rows that pass, as CSV, GeoJSON or GeoParquet."""
-    return download(layer, query, format)
+    return Download(layer, query, format)
 
 
 @router.delete("/{name}", status_code=204)

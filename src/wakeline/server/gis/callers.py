@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Lock
@@ -11,6 +11,8 @@ from typing import NamedTuple
 from starlette.requests import HTTPConnection
 
 from wakeline.connectors.http.tokens import digest
+from wakeline.core.errors import RunError
+from wakeline.server.access import layer_infos
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.parameters import Parameters
 from wakeline.store.layers import Layer, LayerInfo, NoSuchLayerError
@@ -73,14 +75,15 @@ class Caller:
         return self.workspace.secrets.role_of(self.token) is not None
 
     def open(self, name: str) -> tuple[Layer, LayerInfo]:
-        with suppress(NoSuchLayerError):
+        # A layer that cannot be read may be a private one.
+        with suppress(NoSuchLayerError if self.token else RunError):
             if (layer := self.workspace.layers.open(name)) and self.may_read(info := layer.info()):
                 return layer, info
         raise self.not_found()
 
     def layers(self) -> list[LayerInfo]:
         """All that it may read. Where that is nothing, the public is asked for a token."""
-        found = list(self._readable())
+        found = list(filter(self.may_read, layer_infos(self.workspace)))
         if not found and self.token is None:
             raise self.not_found()
         return found
@@ -91,11 +94,6 @@ class Caller:
             message = "This needs a token. Send `Authorization: Bearer TOKEN`, or `token=TOKEN`."
             return RefusalError(401, message, _NO_TOKEN)
         return RefusalError(404, "There is no such layer or address.")
-
-    def _readable(self) -> Iterator[LayerInfo]:
-        for name in self.workspace.layers.names():
-            with suppress(RefusalError):
-                yield self.open(name)[1]
 
 
 def identify(

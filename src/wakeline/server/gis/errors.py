@@ -4,7 +4,7 @@ import logging
 
 from starlette.exceptions import HTTPException
 
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, WakelineError, unexpected
 from wakeline.store.layers import NoSuchLayerError, QueryLimitError
 
 log = logging.getLogger(__name__)
@@ -31,5 +31,6 @@ def refusal_of(error: Exception) -> RefusalError:
             return RefusalError(404, "There is no such layer.")
         case HTTPException():
             return RefusalError(error.status_code, error.detail)
-    log.error("A layer could not be served.", exc_info=error)
-    return RefusalError(500, "The layer could not be read. The server's log says why.")
+    cause = error.message if isinstance(error, WakelineError) else unexpected(error)
+    log.error("A layer could not be served. %s", cause)
+    return RefusalError(503, "The layer could not be read. The server's log says why.")

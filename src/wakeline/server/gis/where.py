@@ -54,8 +54,6 @@ class _EveryColumn(Schema):
 
 def condition(text: str | None, fields: Fields, *, lasting: bool = False) -> pl.Expr | None:
     """A `lasting` condition is kept, so it cannot name the present moment."""
-    from wakeline.expr.parse import parse  # sqlglot is slow to import
-
     if text is None or text.replace(" ", "") == "1=1":
         return None
     with under("where"):
@@ -63,11 +61,17 @@ def condition(text: str | None, fields: Fields, *, lasting: bool = False) -> pl.
             raise ConfigError(f"This is longer than {LONGEST_WHERE:,} characters.")
         now = None if lasting else datetime.now(UTC)
         standard = _DIALECT.sub(lambda found: _in_standard_sql(found, now), text)
-        node = parse(standard)
-        if _cost(node) > MOST_COST:
-            hint = "A list costs least: x IN (1, 2, 3)."
-            raise ConfigError("This is too much work for each row.", hint=hint)
-        return checked(node, fields)
+        return checked(parsed(standard), fields)
+
+
+def parsed(text: str) -> Node:
+    """Held to the limit on the work for one row."""
+    from wakeline.expr.parse import parse  # sqlglot is slow to import
+
+    if _cost(node := parse(text)) > MOST_COST:
+        hint = "A list costs least: x IN (1, 2, 3)."
+        raise ConfigError("This is too much work for each row.", hint=hint)
+    return node
 
 
 def checked(node: Node, fields: Fields) -> pl.Expr:

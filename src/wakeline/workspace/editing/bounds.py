@@ -15,7 +15,6 @@ from wakeline.core.errors import RunError
 T = TypeVar("T")
 
 SAMPLE_BYTES = 32 * 2**20
-_WAIT_FOR_A_PLACE_S = 5
 
 # What an unsaved item logs is no news of the server, and its secrets are unknown to the log.
 IS_TRIAL = ContextVar("is_trial", default=False)
@@ -24,8 +23,7 @@ _THREADS = BoundedSemaphore(8)
 
 
 class BusyError(RunError):
-    def __init__(self) -> None:
-        super().__init__("Too many samples and previews are under way.", hint="Try again shortly.")
+    """Too much of one kind of work is under way."""
 
 
 class Recent(Generic[T]):
@@ -46,9 +44,9 @@ class Recent(Generic[T]):
 
 
 @contextmanager
-def one_of(places: BoundedSemaphore) -> Iterator[None]:
-    if not places.acquire(timeout=_WAIT_FOR_A_PLACE_S):
-        raise BusyError
+def one_of(places: BoundedSemaphore, work: str, wait_s: float = 5) -> Iterator[None]:
+    if not places.acquire(timeout=wait_s):
+        raise BusyError(f"Too many {work} are under way.", hint="Try again shortly.")
     try:
         yield
     finally:
@@ -56,13 +54,13 @@ def one_of(places: BoundedSemaphore) -> Iterator[None]:
 
 
 def in_background(work: Callable[[], T], seconds: float) -> Future[T]:
-    """Its downloads end after `seconds`. Work that hangs keeps its place, so none piles up."""
+    """Its downloads and queries end after `seconds`. Until it ends, it keeps its place."""
     future: Future[T] = Future()
 
     def run() -> None:
         ALLOWANCE.set(Allowance(SAMPLE_BYTES, time.monotonic() + seconds))
         try:
-            with one_of(_THREADS):
+            with one_of(_THREADS, "samples"):
                 future.set_result(work())
         except Exception as error:
             future.set_exception(error)

@@ -4,9 +4,11 @@ Whoever holds the token runs the workspace. That does not give them the server's
 environment or its identity.
 """
 
+import netrc
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -42,7 +44,8 @@ _CRS_WITH_FILE = re.compile(
 _POSTGRES_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl", "sslcrldir")
 _POSTGRES_SETTINGS = re.compile(
     r"host(addr)?|port|dbname|user|password|options|application_name|connect_timeout|keepalives\w*|"
-    r"ssl(mode|password|sni|negotiation)|channel_binding|require_auth|target_session_attrs"
+    r"ssl(mode|certmode|password|sni|negotiation)|channel_binding|require_auth|"
+    r"target_session_attrs"
 )
 _NOTIFY_FILE = re.compile(r"[?&;][^=&;]*(file|templ|pgp|path|cert|attach|pem|tlsca)", re.IGNORECASE)
 _NOTIFY_LOCAL = re.compile(
@@ -90,10 +93,8 @@ def check_built(component: Component, root: Path) -> None:
         with under("url"):
             _check_postgres(settings["url"], root)
     for address in settings["to"] if component.kind == "notify" else ():
-        text = unquote(address.get_secret_value())
-        if _NOTIFY_FILE.search(text) or _NOTIFY_LOCAL.match(text):
-            message = "Through the API, an address cannot name a file or the server's own desktop."
-            raise ConfigError(message, "to", hint=_ON_DISK)
+        with under("to"):
+            _check_notify(unquote(address.get_secret_value()))
 
 
 def check_crs(component: Component) -> None:
@@ -135,6 +136,22 @@ def _check_storage(storage: StorageOptions, location: Location) -> None:
         )
 
 
+def _check_notify(address: str) -> None:
+    if _NOTIFY_FILE.search(address) or _NOTIFY_LOCAL.match(address):
+        message = "Through the API, an address cannot name a file or the server's own desktop."
+        raise ConfigError(message, hint=_ON_DISK)
+    # Apprise would sign in with these by itself.
+    if any(host == "default" or host.lower() in address.lower() for host in _netrc_hosts()):
+        message = "Through the API, an item cannot use a login from the server's own .netrc."
+        raise ConfigError(message, hint=_ON_DISK)
+
+
+def _netrc_hosts() -> Iterator[str]:
+    for name in (os.environ["NETRC"],) if "NETRC" in os.environ else ("~/.netrc", "~/_netrc"):
+        with suppress(OSError, UnicodeError, netrc.NetrcParseError):
+            yield from netrc.netrc(_at_home(name)).hosts
+
+
 def _check_postgres(url: SecretStr, root: Path) -> None:
     require("psycopg", "postgres", "PostgreSQL")
     from wakeline.connectors.postgres.connection import parse
@@ -150,7 +167,22 @@ def _check_postgres(url: SecretStr, root: Path) -> None:
         re.fullmatch(r"[\w:][\w.:-]*", host) for host in settings.get("host", "").split(",")
     ):
         raise ConfigError("Through the API, the address must name a host.", hint=_ON_DISK)
-    is_set = any(name in os.environ for name in ("PGPASSWORD", "PGPASSFILE", "PGSERVICE"))
-    if not settings.get("password") and (is_set or os.path.exists(os.path.expanduser("~/.pgpass"))):  # noqa: PTH110, PTH111
+    if not settings.get("password") and _has_own("~/.pgpass", "PGPASSWORD", "PGPASSFILE"):
         message = "Through the API, an item cannot use the server's own PostgreSQL password."
         raise ConfigError(message, hint="Put a password in the address.")
+    sends_none = "disable" in (settings.get("sslmode"), settings.get("sslcertmode"))
+    has_own = _has_own("~/.postgresql/postgresql.crt", "PGSSLCERT")
+    if has_own and not (sends_none or (settings.get("sslcert") and settings.get("sslkey"))):
+        message = "Through the API, an item cannot use the server's own PostgreSQL certificate."
+        raise ConfigError(message, hint="Add sslcertmode=disable, or an sslcert and an sslkey.")
+
+
+def _has_own(file: str, *variables: str) -> bool:
+    """Whether libpq would find a credential that an address leaves out."""
+    is_set = any(name in os.environ for name in (*variables, "PGSERVICE"))
+    return is_set or os.path.exists(_at_home(file))  # noqa: PTH110
+
+
+def _at_home(path: str) -> str:
+    # pathlib raises for a user with no home.
+    return os.path.expanduser(path)  # noqa: PTH111

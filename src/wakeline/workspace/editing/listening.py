@@ -61,7 +61,8 @@ def messages_of(feed: ReceivingFeed, seconds: float, *, only_connect: bool = Fal
     """What comes within `seconds`. Raises if it cannot connect in that time."""
     basket = _Basket(is_one_enough=isinstance(feed, PolledFeed))
     # What a topic already holds shows its fields without waiting for more.
-    feed = feed.model_copy(update={"start": "earliest"}) if feed.kind == "kafka" else feed
+    if feed.kind in ("kafka", "mqtt"):
+        feed = feed.model_copy(update={"start": "earliest"})
     receiving = in_background(lambda: feed.receive(basket), seconds)
     deadline = time.monotonic() + seconds
     while not wait([receiving], _GLANCE_S).done and time.monotonic() < deadline:

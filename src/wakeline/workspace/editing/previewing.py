@@ -62,7 +62,7 @@ def preview(
         definition = Definition(draft)
         with definition.explaining():
             tables = _inputs(workspace, proposal, definition, sent)
-        with one_of(_PROCESSES):
+        with one_of(_PROCESSES, "previews"):
             found = _elsewhere(draft, tables, most_rows)
     silent = sorted(definition.inputs.keys() - tables.keys())
     notes = [f"'{name}' has no rows yet. Send some, or give it a `sample`." for name in silent]
