@@ -16,7 +16,7 @@ import {
   Tabs,
 } from "../../ui";
 import { useIncidents } from "./activity";
-import type { TrackName } from "./fleet";
+import { latestRow, type TrackName } from "./fleet";
 import { Entry } from "./Lists";
 import { Playback } from "./Playback";
 
@@ -35,12 +35,7 @@ export function TrackPanel({ map, name, onFind, onClose }: TrackPanelProps) {
   const heading = useRef<HTMLHeadingElement>(null);
   useEffect(() => heading.current?.focus(), []);
   const params = { query: name };
-  const row = useQuery({
-    queryKey: ["live", "track", name],
-    queryFn: ({ signal }) => reply(api.GET("/api/live/track", { params, signal })),
-    refetchInterval: 1500,
-    gcTime: 0,
-  });
+  const row = useQuery(latestRow(name));
   const visits = useQuery({
     queryKey: ["live", "visits", name],
     queryFn: ({ signal }) => reply(api.GET("/api/live/track/visits", { params, signal })),

@@ -1,4 +1,4 @@
-import { useQuery } from "@tanstack/react-query";
+import { queryOptions, useQuery } from "@tanstack/react-query";
 import { useState } from "react";
 import { api, type Models, reply } from "../../api/client";
 import { mercatorX, mercatorY, type Point } from "../../map/geometry";
@@ -79,6 +79,14 @@ export class Fleet {
 /** A request that hangs would stop the polling for good. */
 export const inTime = (signal: AbortSignal) =>
   AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]);
+
+export const latestRow = ({ feed, track }: TrackName) =>
+  queryOptions({
+    queryKey: ["live", "track", feed, track],
+    queryFn: () => reply(api.GET("/api/live/track", { params: { query: { feed, track } } })),
+    refetchInterval: 1500,
+    gcTime: 5000,
+  });
 
 /** The fleet, and a number that changes whenever it does. */
 export function useFleet() {

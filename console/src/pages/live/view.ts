@@ -2,10 +2,11 @@ import type { Map as MapLibre } from "maplibre-gl";
 import { useEffect, useEffectEvent, useMemo, useRef } from "react";
 import { useSearchParams } from "react-router";
 import type { Models } from "../../api/client";
+import { queries } from "../../api/queries";
 import type { Point } from "../../map/geometry";
 import { describe, type LiveEvent } from "./activity";
 import type { Scene } from "./drawing";
-import type { Fleet, TrackName } from "./fleet";
+import { type Fleet, latestRow, type TrackName } from "./fleet";
 
 /** How long an event stays marked on the map. */
 const MARKED_MS = 15_000;
@@ -16,8 +17,11 @@ export function useSelectedTrack() {
   const [address, setAddress] = useSearchParams();
   const [feed, track] = [address.get("feed"), address.get("track")];
   const selected = useMemo(() => (feed && track ? { feed, track } : undefined), [feed, track]);
-  const select = (name?: TrackName) =>
+  function select(name?: TrackName) {
+    // Asked for now, the server works on it while the page is being drawn.
+    if (name) void queries.prefetchQuery(latestRow(name));
     setAddress(name ? { feed: name.feed, track: name.track } : {}, { replace: true });
+  }
   return [selected, select] as const;
 }
 
