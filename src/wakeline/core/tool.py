@@ -62,6 +62,8 @@ class Reference:
 class Tool(Component, ABC):
     # Whether each row comes out again, be it changed or late, unless it is a repeat.
     passes_rows: ClassVar[bool] = False
+    # The heading that the console lists it under.
+    group: ClassVar[str] = "Other"
 
     from_: OneOrMore[str] = Field(default=(), alias="from", max_length=1)
     """The input or step whose rows this step takes. By default the step above."""
