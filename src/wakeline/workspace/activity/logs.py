@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from wakeline.core.frames import only
 from wakeline.store.database import Database, from_blob, to_blobs
 
 FORMAT_VERSION = 1
@@ -85,7 +86,7 @@ class Log:
         return pl.concat(from_blob(blob) for _, blob in found).tail(found[-1][0] - after)
 
     def append(self, rows: pl.DataFrame) -> None:
-        self._write(rows.select(*self._kinds), self.last)
+        self._write(only(rows, self._kinds), self.last)
 
     def replace(self, rows: pl.DataFrame) -> None:
         self._run("DELETE FROM activity WHERE name = ?", self._name)

@@ -44,7 +44,8 @@ class Recorder:
                 incidents.append(step.incident_changes(rows, shown))
 
         if any(map(len, events)):
-            in_order = pl.concat(events).sort("raised", maintain_order=True)
+            joined = pl.concat(events)
+            in_order = joined.sort("raised", maintain_order=True) if events[1:] else joined
             logs.events.add_and_trim(in_order, MOST_EVENTS)
         if visits:
             logs.visits.add_and_trim(pl.concat(visits), MOST_VISIT_EVENTS)

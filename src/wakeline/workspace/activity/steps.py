@@ -9,7 +9,8 @@ import polars as pl
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import NOW, TIME, TRACK, X, Y
-from wakeline.core.schema import as_text, conform
+from wakeline.core.frames import frame_of
+from wakeline.core.schema import as_text
 from wakeline.core.tool import Tool
 from wakeline.core.units import SECOND
 from wakeline.tools.filter_by_geometry import FilterByGeometry
@@ -35,54 +36,55 @@ class Watched:
     # The step whose rows count as events: this one, or the last filter that all of them go through.
     shown: str
 
-    def field(self, name: str) -> pl.Expr:
-        return pl.col(f"{getattr(self.tool, 'prefix', '')}{name}")
+    def field(self, name: str) -> str:
+        return f"{getattr(self.tool, 'prefix', '')}{name}"
 
     def events(self, rows: pl.DataFrame) -> pl.DataFrame:
-        field = self.field
+        """Put together from whole columns, since alerts wait for this and queries take longer."""
+        told: dict[str, pl.Series | str] = {"step": self.name, "kind": self.kind}
+        copied = {"track": TRACK, "raised": NOW, "x": X, "y": Y, "time": self.field("event_time")}
         if isinstance(self.tool, FilterByGeometry):
-            told = {"event": pl.lit(self.tool.relation), "fence": pl.lit(self.tool.with_)}
+            told |= {"event": self.tool.relation, "fence": self.tool.with_}
+            copied["time"] = TIME
         elif self.kind == "fence":
-            told = {name: field(name) for name in ("event", "cause", "fence_id")}
-            told |= {"fence": self._fence_name(rows), "start": field("visit_start").to_physical()}
-            told["duration_s"] = field("visit_duration_s")
+            told["fence"] = self._fence_names(rows)
+            copied |= {name: self.field(name) for name in ("event", "cause", "fence_id")}
+            copied |= {name: self.field(f"visit_{name}") for name in ("start", "duration_s")}
         else:
-            status = field(f"{self.kind}_status")
-            rows = rows.filter(status != "Ongoing")
-            told = {"event": status.str.to_lowercase()}
-            told["duration_s"] = field(f"{self.kind}_duration_s")
-        is_filter = isinstance(self.tool, FilterByGeometry)
-        events = rows.select(
-            step=pl.lit(self.name),
-            kind=pl.lit(self.kind),
-            track=TRACK,
-            time=pl.col(TIME) if is_filter else field("event_time").to_physical(),
-            raised=NOW,
-            **({"x": pl.col(X), "y": pl.col(Y)} if X in rows else {}),
-            **told,
-        )
-        return conform(events, EVENTS)
+            status = self.field(f"{self.kind}_status")
+            rows = rows.filter(rows[status] != "Ongoing")
+            told["event"] = rows[status].str.to_lowercase()
+            copied["duration_s"] = self.field(f"{self.kind}_duration_s")
+        told |= {name: rows[field].to_physical() for name, field in copied.items() if field in rows}
+        return frame_of(_column(name, told.get(name), rows.height) for name in EVENTS)
 
     def incident_changes(self, rows: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:
         """An incident is open from its first row that is shown, until the step itself ends it."""
-        status, identity = self.field("incident_status"), self.field("incident_id")
+        status, identity = (pl.col(self.field(f"incident_{name}")) for name in ("status", "id"))
         opens = status == "Started"
         if self.shown != self.name:
             opens = identity.is_in(shown.select(identity).to_series().implode())
-        lasted = (self.field("incident_duration_s") * SECOND).round().cast(pl.Int64)
+        lasted = (pl.col(self.field("incident_duration_s")) * SECOND).round().cast(pl.Int64)
         return rows.filter(opens | (status == "Ended")).select(
             step=pl.lit(self.name),
             track=TRACK,
             start=pl.when(status != "Ended").then(pl.col(TIME) - lasted),
         )
 
-    def _fence_name(self, rows: pl.DataFrame) -> pl.Expr:
-        start = f"{getattr(self.tool, 'prefix', '')}fence_"
+    def _fence_names(self, rows: pl.DataFrame) -> pl.Series:
+        start, ids = self.field("fence_"), rows[self.field("fence_id")]
         name = name_field(n.removeprefix(start) for n in rows.columns if n.startswith(start))
-        if name is None or rows.schema[start + name].is_nested():
-            return self.field("fence_id")
-        given = as_text(pl.col(start + name), rows.schema[start + name])
-        return pl.when(given != "").then(given).otherwise(self.field("fence_id"))
+        if name is None or (names := rows[start + name]).dtype.is_nested():
+            return ids
+        if names.dtype != pl.String:
+            names = pl.select(as_text(pl.lit(names), names.dtype)).to_series()
+        return ids.zip_with(names.is_null() | (names == ""), names)
+
+
+def _column(name: str, value: pl.Series | str | None, height: int) -> pl.Series:
+    if isinstance(value, pl.Series):
+        return value.alias(name)
+    return pl.Series(name, [value], EVENTS[name]).new_from_index(0, height)
 
 
 def name_field(fields: Iterable[str]) -> str | None:
