@@ -1,6 +1,5 @@
 """No request gets a 500. The server here knows no component that could connect to anything."""
 
-import httpx
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
@@ -8,12 +7,10 @@ from hypothesis import strategies as st
 
 import wakeline
 from tests.server.api.support import DRIVE, VANS, ZONES, ok
+from tests.server.in_process import client_of
 from tests.serving import write_items
 from wakeline.analytic.catalog import CATALOG, component
-from wakeline.connectors.http import bound, url_of
-from wakeline.connectors.http.server import serving
-from wakeline.server.app import application, openapi
-from wakeline.workspace.workspace import Workspace
+from wakeline.server.app import openapi
 
 HARMLESS = ("http", "inline", "layer", "stdout")
 QUICK = {"suppress_health_check": list(HealthCheck), "phases": [Phase.generate]}
@@ -36,16 +33,9 @@ def client(tmp_path_factory):
         for section in ("feeds", "sources", "outputs"):
             kinds = {kind: CATALOG[section][kind] for kind in HARMLESS if kind in CATALOG[section]}
             patch.setitem(CATALOG, section, kinds)
-        with (
-            Workspace(folder) as workspace,
-            bound("127.0.0.1", 0) as sock,
-            serving(application(workspace), sock),
-        ):
-            headers = {"Authorization": f"Bearer {workspace.secrets.token.get_secret_value()}"}
-            url = url_of("127.0.0.1", sock)
-            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as http:
-                ok(http.post("/ingest/vans", json=DRIVE))
-                yield http
+        with client_of(folder) as http:
+            ok(http.post("/ingest/vans", json=DRIVE))
+            yield http
 
 
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: each.label)

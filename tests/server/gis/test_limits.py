@@ -3,19 +3,15 @@
 import socket
 from contextlib import ExitStack
 
-import httpx
 import polars as pl
 import pytest
 
 from tests.server.gis.support import TRACKED, query, service, store, vans
+from tests.server.in_process import client_of
 from tests.serving import eventually
-from wakeline.connectors.http import bound, url_of
-from wakeline.connectors.http.server import serving
 from wakeline.server.api import downloads
-from wakeline.server.app import application
 from wakeline.server.gis import pages
 from wakeline.server.gis.esri import query as esri_query
-from wakeline.workspace.workspace import Workspace
 
 WIDE = "/api/layers/wide/download"
 
@@ -28,15 +24,8 @@ def client(tmp_path_factory):
     store(folder, "wide", vans(30_000).with_columns(note=pl.lit("x" * 700)), TRACKED)
     (folder / "layers/damaged").mkdir()
     (folder / "layers/damaged/layer.sqlite").write_text("This is not a database at all.")
-    with (
-        Workspace(folder) as workspace,
-        bound("127.0.0.1", 0) as sock,
-        serving(application(workspace), sock),
-    ):
-        headers = {"Authorization": f"Bearer {workspace.secrets.token.get_secret_value()}"}
-        url = url_of("127.0.0.1", sock)
-        with httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False) as http:
-            yield http
+    with client_of(folder) as http:
+        yield http
 
 
 @pytest.mark.parametrize("most_bytes", [1, 1_000])
@@ -65,8 +54,10 @@ def test_a_list_of_ids_is_whole_or_refused(client, monkeypatch):
 
 
 @pytest.mark.parametrize("route", ["rows", "download"])
-def test_the_apis_where_is_bounded_too(client, route):
-    where = "replace(van, 'v', 'vvvv') = 'a'"
+@pytest.mark.parametrize(
+    "where", ["replace(van, 'v', 'vvvv') = 'a'", "received_time() > at", "prev(n) > 1"]
+)
+def test_the_apis_where_is_bounded_too(client, route, where):
     reply = client.get(f"/api/layers/vans/{route}", params={"where": where})
     assert (reply.status_code, reply.json()["error"]["key"]) == (422, ["where"])
 

@@ -10,11 +10,10 @@ from fastapi import APIRouter, Depends, HTTPException
 from fastapi import Query as Parameter
 from starlette.responses import StreamingResponse
 
-from wakeline.core.errors import ConfigError, under
+from wakeline.core.errors import under
 from wakeline.core.occasion import Span
 from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant
 from wakeline.expr.translate import to_condition
-from wakeline.expr.tree import lookups_in
 from wakeline.server.access import CurrentWorkspace, layer_infos, needs_any_token
 from wakeline.server.api.downloads import Download, Format
 from wakeline.server.api.models import Moment, Rows, Shape
@@ -75,9 +74,7 @@ def _filter(
     condition = None
     if where.strip():
         with under("where"):
-            if list(lookups_in(node := parsed(where))):
-                raise ConfigError("This can only look at the fields of one row.")
-            condition = to_condition(node, layer.info().schema, None)
+            condition = to_condition(parsed(where), layer.info().schema, None)
     span = Span(to_instant(start) if start else -NEVER, to_instant(end) if end else NEVER)
     return Query(where=condition, tracks=track or None, span=span if start or end else None)
 

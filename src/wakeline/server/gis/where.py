@@ -65,7 +65,7 @@ def condition(text: str | None, fields: Fields, *, lasting: bool = False) -> pl.
 
 
 def parsed(text: str) -> Node:
-    """Held to the limit on the work for one row."""
+    """Held to one row's own fields, and to the limit on the work for it."""
     from wakeline.expr.parse import parse  # sqlglot is slow to import
 
     if _cost(node := parse(text)) > MOST_COST:
@@ -107,8 +107,10 @@ def _in_standard_sql(found: re.Match[str], now: datetime | None) -> str:
 def _cost(node: Node) -> int:
     if isinstance(node, Constant) and len(str(node.value)) > LONGEST_CONSTANT:
         raise ConfigError(f"Text in quotes may have {LONGEST_CONSTANT} characters.")
-    if not isinstance(node, Call):
+    if isinstance(node, Constant | tree.Field):
         return 0
+    if not isinstance(node, Call) or node.name in CLOCKS:
+        raise ConfigError("Only a row's own fields can be used here.")
     if node.name in _UNBOUNDED:
         raise ConfigError(f"{node.name} cannot be used by a client.")
     own = 1
@@ -123,14 +125,12 @@ def _cost(node: Node) -> int:
 
 def _resolved(node: Node, fields: Fields, schema: Schema) -> Node:
     match node:
-        case Constant():
-            return node
         case tree.Field(name):
             return replace(node, name=fields.named(name).column)
-        case Call(name, arguments) if name not in CLOCKS:
+        case Call(name, arguments):
             inner = tuple(_resolved(each, fields, schema) for each in arguments)
             return _as_esri_means_it(Call(name, inner), schema)
-    raise ConfigError("Only a row's own fields can be used here.")
+    return node
 
 
 def _as_esri_means_it(call: Call, schema: Schema) -> Call:
