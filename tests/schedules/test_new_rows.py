@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import wakeline
 from tests.harness import IN_NEIGHBOUR, IN_SQUARE, NEIGHBOUR, OUTSIDE, column, van, zones
 from tests.schedules.support import NEW_ROWS, ZONES, Folder
 from wakeline.analytic.checking import check
@@ -107,6 +108,19 @@ def test_a_batch_tool_sees_the_rows_of_each_run(folder):
     folder.write(steps={"cells": {"tool": "aggregate_points", "h3": 5}})
     rows = in_runs(folder, [van(0), van(1)], [], [van(2), van(3), van(4)])
     assert column(rows, "count") == [2, 3]
+
+
+def test_rows_that_expired_before_a_run_read_them_are_counted(folder, capsys):
+    folder.write()
+    folder.store(van(0))
+    folder.run()
+    folder.store(van(1), van(2))
+    loader = folder.file.with_name("loader.yaml")
+    loader.write_text(loader.read_text().replace('"append"', '"append", "retain": "1 d"'))
+    wakeline.run(loader)
+    folder.run()
+    assert "Missed 4 row(s)" in capsys.readouterr().err
+    assert len(folder.rows()) == 1
 
 
 def test_a_renamed_source_goes_on_where_it_was(folder):

@@ -132,6 +132,17 @@ def test_daily_totals_in_a_layer_have_no_hole_and_no_repeat(folder):
     assert folder.layer("totals").sort(TIME)["count"].to_list() == [4, 5, 4, 4, 4]
 
 
+def test_the_period_of_a_first_run_that_fails_is_made_up_for(folder):
+    outputs = {"days": {"type": "layer", "name": "days", "write": "append"}}
+    sources = {"vans": {"type": "layer", "name": "vans", "period": "1 d"}}
+    folder.write(schedule=DAILY, sources=sources, outputs=outputs)
+    with pytest.raises(RunError, match="no layer 'vans'"):
+        folder.run(after_day(1))
+    folder.store(*(van(n * DAY, v=n) for n in range(4)))
+    folder.run(after_day(2))
+    assert folder.layer("days")["v"].to_list() == [1, 2]
+
+
 def test_a_test_runs_at_its_first_time(folder):
     tests = {"monday": [{"at": after_day(4).isoformat()}, {"expect": {"out": [{"v": 4}]}}]}
     folder.write(schedule=DAILY, sources=days(*range(9)), tests=tests)

@@ -86,6 +86,19 @@ def test_an_own_feed_that_loses_its_address_is_down(tmp_path):
         assert run.written("a", 1) == [1]
 
 
+def test_a_feed_that_is_taken_away_is_an_alarm_until_it_is_back(tmp_path):
+    alarms = {"type": "file", "from": "alarms", "path": "../data/alarms.jsonl"}
+    analytic = {"outputs": {"alarms": alarms, **copying("a")["outputs"]}}
+    with running(tmp_path, feeds={"vans": VANS}, analytics={"a": analytic}) as run:
+        run.until("a")
+        (tmp_path / "feeds" / "vans.yaml").unlink()
+        assert run.written("alarms", 1, "alarm") == ["feed_down"]
+        run.save(feeds={"vans": VANS})
+        assert run.written("alarms", 2, "status") == ["Started", "Ended"]
+        run.send(van(1))
+        assert run.written("a", 1) == [1]
+
+
 def test_an_edit_that_waits_for_a_source_does_not_keep_the_sound_version_down(
     tmp_path, monkeypatch
 ):

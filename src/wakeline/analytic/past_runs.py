@@ -11,6 +11,7 @@ from wakeline.store.database import Database
 _TABLE = "CREATE TABLE IF NOT EXISTS successes (run_time INTEGER PRIMARY KEY)"
 # The run that has begun to publish, until it has succeeded.
 _PUBLISHING = "CREATE TABLE IF NOT EXISTS publishing (run_time INTEGER, number INTEGER)"
+_UNFINISHED = ("first_run", "publishing")
 _AROUND = """
     SELECT max(run_time) FILTER (WHERE run_time < ?1), count(*) FILTER (WHERE run_time >= ?1)
     FROM successes"""
@@ -24,7 +25,14 @@ _MOST_KEPT = 10_000
 def occasion_at(run_time: int, folder: Path, *, is_rerun: bool) -> Occasion:
     """It waits for no run, and makes no folder."""
     ((previous, later),) = _ask(folder, "successes", _AROUND, run_time) or [(None, 0)]
-    return Occasion(run_time, previous, is_rerun or later > 0)
+    ((first,),) = _ask(folder, "first_run", "SELECT min(run_time) FROM first_run") or [(None,)]
+    return Occasion(run_time, previous, is_rerun or later > 0, first_run_time=first)
+
+
+def record_first_run(database: Database, run_time: int) -> None:
+    with database.transaction():
+        database.run("CREATE TABLE IF NOT EXISTS first_run (run_time INTEGER)")
+        database.run("INSERT INTO first_run VALUES (?)", run_time)
 
 
 def last_success(folder: Path) -> Occasion | None:
@@ -56,11 +64,15 @@ def record_success(database: Database, occasion: Occasion) -> None:
     # A run that knew of none before it was the first, or was started afresh.
     database.run(_TRIM, 0 if occasion.previous_run_time is None else _MOST_KEPT)
     database.run("REPLACE INTO successes VALUES (?)", occasion.run_time)
-    database.run("DROP TABLE IF EXISTS publishing")
+    _drop(database, *_UNFINISHED)
 
 
 def forget_runs(database: Database) -> None:
-    for table in ("successes", "publishing"):
+    _drop(database, "successes", *_UNFINISHED)
+
+
+def _drop(database: Database, *tables: str) -> None:
+    for table in tables:
         database.run(f"DROP TABLE IF EXISTS {table}")
 
 

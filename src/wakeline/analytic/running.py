@@ -11,7 +11,12 @@ from typing import Any
 from wakeline.analytic.batch_run import run_to_end
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import Draft
-from wakeline.analytic.past_runs import half_published, occasion_at, record_success
+from wakeline.analytic.past_runs import (
+    half_published,
+    occasion_at,
+    record_first_run,
+    record_success,
+)
 from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.setup import Setup
@@ -122,8 +127,13 @@ def starting_outputs(definition: Definition) -> Mapping[str, Output]:
 
 
 def _run_batch(setup: Setup) -> Counts:
-    definition = setup.definition
-    if definition.spans and (missed := first_missed(definition.schedule, definition.occasion)):
+    definition, occasion = setup.definition, setup.definition.occasion
+    is_first = not (occasion.previous_run_time or occasion.first_run_time or occasion.is_rerun)
+    if is_first and definition.spans and definition.schedule:
+        # If it fails, its period is owed like any other.
+        with closing(Checkpoints(setup.folder)) as store:
+            record_first_run(store.database, occasion.run_time)
+    if definition.spans and (missed := first_missed(definition.schedule, occasion)):
         remedy = "`wakeline run --at` makes up for each."
         if definition.catches_up_from:
             remedy = "This one covers their periods too."

@@ -41,7 +41,8 @@ def checked_schedule(settings: object, *, is_live: bool) -> Schedule | None:
 
 def first_missed(schedule: Schedule | None, occasion: Occasion) -> int | None:
     """The first run that was due since the last successful one, and before this."""
-    if schedule is None or occasion.previous_run_time is None or occasion.is_rerun:
+    if schedule is None or occasion.is_rerun:
         return None
-    due = next(schedule.after(occasion.previous_run_time))
-    return due if due < occasion.run_time else None
+    previous = occasion.previous_run_time
+    due = occasion.first_run_time if previous is None else next(schedule.after(previous))
+    return due if due is not None and due < occasion.run_time else None

@@ -81,7 +81,8 @@ class Wiring:
     def _unique_names(self) -> list[str]:
         definition = self._definition
         if not definition.inputs:
-            raise ConfigError("There is nothing to read.", hint="Add `feeds` or `sources`.")
+            hint = "Add `feeds` or `sources`, or name one of the workspace's with `from`."
+            raise ConfigError("There is nothing to read.", hint=hint)
         names = list(definition.feeds)
         for section, items in (("sources", definition.sources), ("steps", definition.steps)):
             for name in items:

@@ -36,6 +36,8 @@ class Occasion:
     is_rerun: bool = False
     # Whether its steps go on from the state that the last run left.
     carries_state: bool = False
+    # While no run has succeeded, the time of the first that was tried.
+    first_run_time: int | None = None
 
     def fill(self, text: str, zone: str, *, is_url: bool) -> str:
         """A path or URL with its placeholders replaced. Before the first run lies 1970."""

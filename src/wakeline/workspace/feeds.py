@@ -9,9 +9,11 @@ from urllib.parse import quote
 
 from wakeline.analytic.definition import Definition
 from wakeline.connectors.http import HttpFeed
+from wakeline.core.alarms import Alarm
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.errors import WakelineError
 from wakeline.core.schema import Key
+from wakeline.core.units import wall_time
 from wakeline.workspace.hosted_feed import HostedFeed
 from wakeline.workspace.messages import News
 from wakeline.workspace.status import Problem
@@ -87,4 +89,6 @@ class Feeds:
             for feed in filter(None, feeds.values())
             for alarm in list(feed.alarms.active.values())
         ]
+        gone = "It is gone from the workspace, or cannot be opened."
+        alarms += [Alarm("feed_down", n, gone, wall_time()) for n, f in feeds.items() if f is None]
         return News(down, alarms)

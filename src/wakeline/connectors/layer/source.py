@@ -1,5 +1,6 @@
 """The `layer` source."""
 
+import logging
 from collections.abc import Set
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ from wakeline.core.units import NEVER
 from wakeline.store.layers import Cursor, Layers, Query, folders
 from wakeline.store.layers.scan import Scan
 from wakeline.store.layers.snapshot import Snapshot, position_column
+
+log = logging.getLogger(__name__)
 
 _HONOURED = ("summary", "fields", "track", "time", "end_time", "id", "radius", "geometry")
 
@@ -63,6 +66,8 @@ class LayerSource(NamedLayer, GrowingSource):
             case [str(identity), int(position)]:
                 after = snapshot.position_of(Cursor(identity, position))
         query = Query(where=pl.col(position_column(snapshot.state)) > after)
+        if after and snapshot.state.keep == "all":
+            _warn_of_missed(snapshot, after)
         return self._pieces(snapshot, wanted, query), [*snapshot.cursor]
 
     def _snapshot(self) -> Snapshot:
@@ -88,6 +93,12 @@ class LayerSource(NamedLayer, GrowingSource):
             sum(part.rows for part in parts),
             starts if has_own_time else None,
         )
+
+
+def _warn_of_missed(snapshot: Snapshot, after: int) -> None:
+    scan = Scan(snapshot, Query(after=after))
+    if (missed := snapshot.state.position - after - sum(map(scan.count, scan.parts))) > 0:
+        log.warning("Missed %s row(s), which expired or were replaced before a run.", f"{missed:,}")
 
 
 def _read(snapshot: Snapshot, query: Query, keying: Keying) -> Table:
