@@ -93,11 +93,17 @@ def test_a_mistake(path, right, wrong, line, words):
         "a0: &a0 [x]\n"
         + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)),
         "#" * 3_000_000,
+        f"a: &a {'x' * 5_000}\nb: &b [{'*a, ' * 100}]\nc: [{'*b, ' * 100}]",
     ],
-    ids=["deep", "endless", "unfolding", "large"],
+    ids=["deep", "endless", "unfolding", "large", "long text unfolding"],
 )
 def test_a_file_past_the_limits_is_refused(path, text):
     assert "limit" in refusal(path, text)
+
+
+@pytest.mark.parametrize("text", ["%YAML 1.3\n---\na: 1", r'a: "\UFFFFFFFF"', r'a: "\U00110000"'])
+def test_what_the_parser_does_not_check_itself(path, text):
+    assert "not valid YAML" in refusal(path, text)
 
 
 def test_a_variables_value_is_never_shown(path, monkeypatch):

@@ -27,6 +27,7 @@ class YamlFile:
         """With `text`, the file is taken to hold that, and need not exist."""
         self.path = path
         self.lines: dict[KeyPath, int] = {}
+        self._characters = 0
         self.text = self._read() if text is None else text
         if len(self.text) > MOST_BYTES:
             raise self._too_large()
@@ -63,6 +64,7 @@ class YamlFile:
     def _parse(self, text: str) -> Node | None:
         parser = YAML(typ="safe", pure=True)
         parser.max_depth = MOST_LEVELS
+        parser.composer.warn_double_anchors = False
         try:
             root: Node | None = parser.compose(text)
         except MarkedYAMLError as error:
@@ -72,6 +74,10 @@ class YamlFile:
             raise self._error(f"This is not valid YAML: {problem}.", mark.line, hint) from None
         except YAMLError:
             raise self._error("This is not valid YAML: it has control characters.", None) from None
+        except (AssertionError, OverflowError, ValueError):
+            # The parser leaves these for Python to find.
+            message = "This is not valid YAML: it has an impossible `\\U`, `%` or `%YAML` value."
+            raise self._error(message, parser.reader.line) from None
         return root
 
     def _convert(self, node: Node, key: KeyPath) -> Any:
@@ -107,6 +113,9 @@ class YamlFile:
         return own
 
     def _text(self, node: Node) -> str:
+        self._characters += len(node.value)
+        if self._characters > MOST_BYTES:
+            raise self._too_large()
         try:
             return joined_pairs(node.value)
         except UnicodeError:

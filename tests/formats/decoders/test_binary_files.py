@@ -178,3 +178,10 @@ def test_a_geopackage_whose_tables_are_described_in_no_encoding(tmp_path):
     ZONES.to_file(path := tmp_path / "zones.gpkg")
     with pytest.raises(RunError, match="damaged GeoPackage"):
         read(path.read_bytes().replace(b"CREATE TABLE", b"CREATE \x8bABLE"))
+
+
+def test_a_member_of_a_zip_file_with_no_name_is_passed_over():
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("a.csv", "n\n1\n")
+        archive.writestr("nameless", "")
+    assert rows(read(packed.getvalue().replace(b"nameless", bytes(8)))) == [{"n": "1"}]

@@ -81,7 +81,7 @@ def _data_file(members: dict[PurePosixPath, zipfile.ZipInfo], payload: Payload) 
     files = [
         path
         for path, member in members.items()
-        if not member.is_dir() and "__macosx" not in path.parts and not path.name.startswith(".")
+        if path.name and not (member.is_dir() or "__macosx" in path.parts or path.name[0] == ".")
     ]
     shapefiles = [path for path in files if path.suffix == ".shp"]
     data = [path for path in files if path.suffix not in _DOCUMENTS and path.stem not in _NOTES]
