@@ -1,4 +1,3 @@
-import re
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -53,7 +52,7 @@ def test_from_a_drawn_fence_to_an_alert_a_visit_and_its_playback(page, server):
     send(server, row(HTML, 60, 10.005, v=80, job=HTML))
     page.get_by_role("tab", name="Events").click()
     events = page.get_by_role("list", name="Events")
-    expect(events).to_contain_text(re.compile(f"(entered|found in) Yard {re.escape(HTML)}"))
+    expect(events).to_contain_text(f"entered Yard {HTML}")
     expect(events).to_contain_text(f"{HTML} · Speeding started")
     page.get_by_role("tab", name="Incidents (1)").click()
     expect(page.get_by_role("list", name="Open incidents")).to_contain_text(HTML)

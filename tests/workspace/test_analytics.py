@@ -104,7 +104,8 @@ def test_steps_are_counted_and_tapped_and_a_changed_source_counts_at_once(tmp_pa
 
         zones.write_text(f'name,shape\nnear,"{DEPOT["rows"][0]["shape"]}"\n')
         run.workspace.source_changed("zones")
-        assert run.written("a", 1, "cause") == ["fence_changed"]
+        run.send(van(500, OUTSIDE))
+        assert run.written("a", 2, "cause") == ["fence_changed", "moved"]
 
 
 def test_a_schedule_runs_the_last_sound_version_and_an_unscheduled_analytic_waits(tmp_path):

@@ -147,10 +147,10 @@ class Running:
             try:
                 # A recording can wait for its outputs.
                 must_wait = not self._inflow.is_real_time and self.outbox.is_behind
-                is_busy = not must_wait and live.step()
+                is_busy = not must_wait and live.step(self.refresher.next_edit)
                 if must_wait:
                     self.outbox.deliver(live.now)
-                if time.monotonic() > chores_at or self.refresher.has_news:
+                if self.refresher.load_edited(live.now) or time.monotonic() > chores_at:
                     self._do_chores()
                     chores_at = time.monotonic() + _CHORES_EVERY_S
             except DiskFullError as error:

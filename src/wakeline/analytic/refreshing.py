@@ -1,5 +1,6 @@
 """Loads a live analytic's sources again, each on a thread of its own."""
 
+from collections import deque
 from collections.abc import Callable
 from contextvars import copy_context
 from threading import Event, Thread
@@ -9,7 +10,7 @@ from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Table
 from wakeline.core.errors import WakelineError
 from wakeline.core.schema import Schema
-from wakeline.core.units import SECOND
+from wakeline.core.units import NEVER, SECOND
 
 
 class Refresher:
@@ -17,25 +18,32 @@ class Refresher:
         self._plan, self._alarms, self._wake = plan, alarms, wake
         self._stop = Event()
         self._loaded: dict[str, Table] = {}
-        # By source, what has its thread load it without waiting.
-        self._asked: dict[str, Event] = {}
+        # The sources that have been edited, each with the time, oldest first.
+        self._edits = deque[tuple[int, str]]()
         for name, source in plan.definition.sources.items():
             if source.refresh:
-                self._follow(name, source.refresh / SECOND)
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self._loaded)
+                arguments = (self._keep_loading, name, source.refresh / SECOND)
+                Thread(target=copy_context().run, args=arguments, daemon=True).start()
 
     def close(self) -> None:
         self._stop.set()
-        for asked in self._asked.values():
-            asked.set()
 
-    def load_now(self, name: str) -> None:
-        if name not in self._asked:
-            self._follow(name, None)
-        self._asked[name].set()
+    def note_edit(self, name: str, time: int) -> None:
+        self._edits.append((time, name))
+
+    @property
+    def next_edit(self) -> int:
+        """Rows that came before this time meet the sources as they were, and no later row does."""
+        return self._edits[0][0] if self._edits else NEVER
+
+    def load_edited(self, now: int) -> bool:
+        """Load what was edited by `now`. Returns whether there is anything to adopt."""
+        names = set()
+        while self.next_edit <= now:
+            names.add(self._edits.popleft()[1])
+        for name in names:
+            self._load(name)
+        return bool(self._loaded)
 
     def adopt(self, feeds: dict[str, Schema]) -> dict[str, Table]:
         """Put into the plan the sources that have changed, if the steps still work with them."""
@@ -54,28 +62,22 @@ class Refresher:
             self._alarms.end("refresh_failed", name)
         return adopted
 
-    def _follow(self, name: str, every_s: float | None) -> None:
-        self._asked[name] = Event()
-        arguments = (self._keep_loading, name, every_s)
-        Thread(target=copy_context().run, args=arguments, daemon=True).start()
+    def _keep_loading(self, name: str, every_s: float) -> None:
+        while not self._stop.wait(every_s):
+            self._load(name)
 
-    def _keep_loading(self, name: str, every_s: float | None) -> None:
-        while True:
-            self._asked[name].wait(every_s)
-            self._asked[name].clear()
-            if self._stop.is_set():
-                return
-            try:
-                table = self._plan.load(name)
-            except Exception as error:
-                is_ours = isinstance(error, WakelineError)
-                self._failed(name, getattr(error, "message", "") if is_ours else repr(type(error)))
-                continue
-            if table.is_all_rejected:
-                self._failed(name, f"Every row was rejected: {table.rejects['reason'][0]}")
-            else:
-                self._loaded[name] = table
-                self._wake()
+    def _load(self, name: str) -> None:
+        try:
+            table = self._plan.load(name)
+        except Exception as error:
+            is_ours = isinstance(error, WakelineError)
+            self._failed(name, getattr(error, "message", "") if is_ours else repr(type(error)))
+            return
+        if table.is_all_rejected:
+            self._failed(name, f"Every row was rejected: {table.rejects['reason'][0]}")
+        else:
+            self._loaded[name] = table
+            self._wake()
 
     def _failed(self, name: str, cause: str) -> None:
         cause = self._plan.definition.variables.mask(cause)

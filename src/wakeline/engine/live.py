@@ -10,7 +10,7 @@ from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Table
 from wakeline.core.errors import DiskFullError
 from wakeline.core.schema import Schema
-from wakeline.core.units import SECOND, wall_time
+from wakeline.core.units import NEVER, SECOND, wall_time
 from wakeline.engine.flow import Flow
 from wakeline.engine.gained_fields import GainedFields, MakeGraph
 from wakeline.engine.inflow import Inflow, saved_clock
@@ -98,15 +98,18 @@ class LiveRun:
         self._sources |= {n: table for n, table in tables.items() if again or n not in self._sent}
         self._outcome.rejects += set_aside.rejects
 
-    def step(self) -> bool:
-        """Returns whether it is worth another step at once. After a DiskFullError, the next call
-        tries the same commit again."""
+    def step(self, at_most: int = NEVER) -> bool:
+        """The clock goes no further than `at_most`.
+
+        Returns whether it is worth another step at once. After a DiskFullError, the next call
+        tries the same commit again.
+        """
         if self._uncommitted:
             self._commit(self._uncommitted)
             return True
         outcome, self._outcome = self._outcome, Outcome()
         until, wall = self._horizon()
-        arrivals = self._inflow.take(until, outcome, self.counts)
+        arrivals = self._inflow.take(min(until, at_most), outcome, self.counts)
         if self._inflow.schemas != self._schemas:
             self.rebuild()
         self._pass_time(arrivals.now)

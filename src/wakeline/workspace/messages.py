@@ -46,6 +46,7 @@ class News:
 @dataclass(frozen=True)
 class LoadAgain:
     source: str
+    edited: int
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,7 @@ class Workspace:
             for keeper in self._items.analytics.values():
                 for attempt in keeper.attempts:
                     if ("sources", name) in attempt.version.definition.borrowed:
-                        attempt.process.tell(LoadAgain(name))
+                        attempt.process.tell(LoadAgain(name, wall_time()))
                 for version in keeper.versions:
                     if ("sources", name) in version.definition.borrowed and not keeper.live:
                         version.try_now()

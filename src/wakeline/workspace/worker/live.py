@@ -180,7 +180,8 @@ class _Attendant:
             case messages.News():
                 self._hear(order)
             case messages.LoadAgain(source=source) if source in self._definition.sources:
-                running.refresher.load_now(source)
+                edited = order.edited if self._is_real_time else running.live.now
+                running.refresher.note_edit(source, edited)
             case messages.Tap(step=step, after=after):
                 self._link.tell(self._meter.tap(step, after))
             case messages.Stop():
