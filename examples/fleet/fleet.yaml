@@ -1,4 +1,4 @@
-summary: Follows a simulated fleet through made-up zones for 20 seconds. `make demo` runs it.
+summary: Follows a simulated fleet through made-up zones for 20 seconds.
 
 feeds:
   vans: {type: simulator, tracks: 60, extent: 4 km, duration: 20 s}
