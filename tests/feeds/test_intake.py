@@ -5,15 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
+import polars as pl
 import pytest
 from pydantic import SecretStr
 
 from tests.feeds.support import KEYS, eventually, message, row
 from wakeline.core.columns import ID, RECEIVED, SHAPE, TIME, X
 from wakeline.core.errors import ConfigError, DiskFullError, RunError
+from wakeline.core.reading import InputOptions
 from wakeline.core.receiving import OverloadedError, Receipt, ReceivingFeed
 from wakeline.core.units import DAY, HOUR, wall_time
 from wakeline.engine.intake import inbox, trouble, writer
+from wakeline.engine.intake.decoding import Message
+from wakeline.engine.intake.reading import MessageReader
 from wakeline.formats.rows import FeedReader
 from wakeline.store import feed_keys, feed_log
 
@@ -394,3 +398,18 @@ def test_a_wrong_setting_stops_the_analytic(consumer):
     consumer.open(Feed(script=refuse))
     with pytest.raises(ConfigError, match="no such topic"):
         consumer.until(lambda: False)
+
+
+def test_a_panic_in_polars_costs_only_its_own_record(monkeypatch):
+    read = FeedReader.read
+
+    def panicking(self, records, received):
+        if "bad" in records.frame["id"]:
+            raise pl.exceptions.PanicException("out of range")
+        return read(self, records, received)
+
+    monkeypatch.setattr(FeedReader, "read", panicking)
+    messages = [Message(0, message("bad")), Message(1, message("good"))]
+    haul = MessageReader(InputOptions(**KEYS), set(), None).read(messages, wall_time())
+    assert pl.concat(haul.rows)["id"].to_list() == ["good"]
+    assert pl.concat(haul.rejects).height == 1

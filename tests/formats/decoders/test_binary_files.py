@@ -185,3 +185,26 @@ def test_a_member_of_a_zip_file_with_no_name_is_passed_over():
         archive.writestr("a.csv", "n\n1\n")
         archive.writestr("nameless", "")
     assert rows(read(packed.getvalue().replace(b"nameless", bytes(8)))) == [{"n": "1"}]
+
+
+def test_a_small_message_of_parquet_cannot_stand_for_endless_rows():
+    pl.select(a=pl.repeat(True, 6_000_000)).write_parquet(data := io.BytesIO())
+    with pytest.raises(RunError, match="5,000,000 cells"):
+        read(data.getvalue())
+
+
+@pytest.mark.parametrize("microseconds", [2**58, 2**63 - 1])
+def test_a_list_with_a_time_beyond_the_calendar(microseconds):
+    times = pl.Series("times", [[microseconds]]).cast(pl.List(pl.Datetime("us")))
+    times.to_frame().write_parquet(data := io.BytesIO())
+    with pytest.raises(RunError, match="'times' holds a value"):
+        read(data.getvalue(), "a.parquet")
+
+
+@pytest.mark.parametrize("kind", [pl.Date, pl.Datetime("us"), pl.Datetime("ms", "Europe/Berlin")])
+def test_infinity_as_databases_write_it_is_no_time(kind):
+    most = 2**31 - 1 if kind == pl.Date else 2**63 - 1
+    pl.Series("end", [most, 0, -most, None]).cast(kind).to_frame().write_parquet(
+        data := io.BytesIO()
+    )
+    assert read(data.getvalue()).frame["end"].to_physical().to_list() == [None, 0, None, None]

@@ -98,7 +98,7 @@ def refused(message: Message, reason: str) -> pl.DataFrame:
     )
 
 
-def reason_for(error: Exception) -> str:
+def reason_for(error: BaseException) -> str:
     if isinstance(error, WakelineError):
         return f"{error.message} {error.hint}".strip()
     return f"The message cannot be read ({type(error).__name__})."

@@ -19,6 +19,9 @@ from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.records import NUMBER
 from wakeline.formats.rows import FeedReader
 
+# A panic in Polars is no Exception, and one message must not end its feed.
+_FAILURES = (Exception, pl.exceptions.PanicException)
+
 
 @dataclass
 class Haul:
@@ -66,7 +69,7 @@ class MessageReader:
 
         try:
             rows, rejects = self._typed(part, received)
-        except Exception as error:
+        except _FAILURES as error:
             unsettle()
             self._after_failure(part, received, haul, error)
             return
@@ -91,7 +94,7 @@ class MessageReader:
         known = self.schema.fields.keys() if self.schema else set[str]()
         try:
             return [decoding.decoded(run, self._options, known)]
-        except Exception as error:
+        except _FAILURES as error:
             if half := len(run) // 2:
                 return self._decode(run[:half], haul) + self._decode(run[half:], haul)
             reason = decoding.reason_for(error)
@@ -115,7 +118,7 @@ class MessageReader:
         is_dropped = indexes.is_in(at.filter(table.rejects["dropped"]).implode())
         return table.rows.hstack([senders.filter(~is_dropped)]), rejects
 
-    def _after_failure(self, part: Part, received: int, haul: Haul, error: Exception) -> None:
+    def _after_failure(self, part: Part, received: int, haul: Haul, error: BaseException) -> None:
         """Narrow it down to single records, unless it is the settings that do not fit."""
         records, senders = part.records, part.senders
         is_unfit = isinstance(error, ConfigError)

@@ -10,8 +10,10 @@ import polars as pl
 
 from wakeline.core.errors import RunError
 from wakeline.core.reading import InputOptions
+from wakeline.core.units import DAY
 from wakeline.formats.decoders import json_text, stored_geometry, wkb
 from wakeline.formats.decoders.ledger import Ledger
+from wakeline.formats.decoders.limits import MAX_MESSAGE_BYTES, check_cells, size_text
 from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import GEOMETRY, NUMBER, Records
@@ -19,6 +21,8 @@ from wakeline.formats.records import GEOMETRY, NUMBER, Records
 POLARS_FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 _DEFAULT_CRS = "OGC:CRS84"
+_DAYS_OF_YEARS_1_TO_9999 = (-719_162, 2_932_897)
+_TICKS_A_DAY = {"ms": DAY // 1_000, "us": DAY, "ns": DAY * 1_000}
 _NATIVE_TYPES = {
     name.lower(): name
     for single in ("Point", "LineString", "Polygon")
@@ -62,11 +66,29 @@ def _read(payload: Payload) -> tuple[pl.DataFrame, dict[str, str]]:
     with payload.view() as view:
         if view[-4:] != b"PAR1":
             raise RunError(f"{payload} is a truncated Parquet file: its footer is missing.")
+    if payload.is_message:
+        _check_size(payload)
     try:
         frame = pl.read_parquet(_source(payload), glob=False, hive_partitioning=False)
         return frame, pl.read_parquet_metadata(_source(payload))
     except POLARS_FAILURES:
         return read_with_arrow(_source(payload), payload)
+
+
+def _check_size(payload: Payload) -> None:
+    """A few bytes of Parquet can stand for billions of equal values."""
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        footer = pyarrow.parquet.read_metadata(_source(payload))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise RunError(f"{payload} is a damaged Parquet file: {error}") from error
+    groups = list(map(footer.row_group, range(footer.num_row_groups)))
+    if sum(group.total_byte_size for group in groups) > MAX_MESSAGE_BYTES:
+        raise RunError(f"{payload} unpacks to more than {size_text(MAX_MESSAGE_BYTES)}.")
+    rows = max(footer.num_rows, sum(group.num_rows for group in groups))
+    check_cells(rows * max(footer.num_columns, 1), payload)
 
 
 def read_with_arrow(
@@ -161,14 +183,30 @@ def _stored(column: pl.Series) -> pl.Series:
     return column.ext.storage() if isinstance(column.dtype, pl.BaseExtension) else column
 
 
+def _within_calendar(times: pl.Series) -> pl.Series:
+    """Databases write `infinity` as the largest number, on which Polars panics. It becomes null."""
+    a_day = _TICKS_A_DAY[times.dtype.time_unit] if isinstance(times.dtype, pl.Datetime) else 1
+    ticks: Any = times.to_physical()
+    first, last = (day * a_day for day in _DAYS_OF_YEARS_1_TO_9999)
+    if first <= (ticks.min() or 0) and (ticks.max() or 0) < last:
+        return times
+    return times.clone().scatter(((ticks < first) | (ticks >= last)).arg_true(), None)
+
+
 def _flat(column: pl.Series, options: InputOptions) -> Iterator[pl.Series]:
     """Nested columns go the way of nested JSON: into fields of their own, or into JSON text."""
     column = _stored(column)
-    if not column.dtype.is_nested():
+    if column.dtype in (pl.Date, pl.Datetime):
+        yield _within_calendar(column)
+    elif not column.dtype.is_nested():
         yield column
     elif column.dtype == pl.Struct and options.flatten and column.name != options.geometry:
         for inner in column.struct.unnest():
             yield from _flat(inner.alias(f"{column.name}_{inner.name}"), options)
     else:
-        texts = [None if value is None else json_text.dump(value) for value in column.to_list()]
+        try:
+            values = column.to_list()
+        except (ValueError, OverflowError, *POLARS_FAILURES) as error:
+            raise RunError(f"'{column.name}' holds a value that cannot be read: {error}") from error
+        texts = [None if value is None else json_text.dump(value) for value in values]
         yield pl.Series(column.name, texts, pl.String)
