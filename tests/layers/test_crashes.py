@@ -1,5 +1,6 @@
 """Writers that are stopped at each point at which they touch the disk, or killed at any."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from itertools import count
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 from tests.layers.support import NOON, Live, batch, fixes, in_delta, layers, stored
@@ -14,7 +16,7 @@ from tests.outputs.suite import wait_until
 from wakeline.core.occasion import Span
 from wakeline.core.units import DAY, SECOND, wall_time
 from wakeline.store.database import Database
-from wakeline.store.layers import NUMBER, delta
+from wakeline.store.layers import NUMBER, delta, parts
 
 WRITER = """
 import pathlib, sys
@@ -121,3 +123,13 @@ def test_two_processes_that_are_killed_while_a_server_reads_and_tidies(tmp_path)
     rows = stored(tmp_path)
     assert sorted(rows) == [*range(400), *range(1000, 1400)]
     assert_tidy(tmp_path, rows)
+
+
+def test_a_file_that_finds_no_room_is_not_left_behind(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(parts, "sync_file", fail)
+    with pytest.raises(OSError, match="No space"):
+        parts.Part.written(pl.DataFrame({NUMBER: [1]}), tmp_path)
+    assert not [*tmp_path.glob("*.parquet")]

@@ -158,6 +158,17 @@ def test_an_edit_counts_before_its_dated_input_exists_and_a_restart_costs_no_run
         assert "server ended" in runs(run, "job", "failed")[0].problem.message
 
 
+def test_a_run_whose_end_the_server_did_not_hear_is_not_repeated(tmp_path):
+    stored = {"type": "layer", "name": "totals", "write": "append"}
+    job = {"sources": {"r": {"type": "inline", "rows": [van(1)]}}, "outputs": {"o": stored}}
+    now = [to_instant(START) - 1]
+    with running(tmp_path, lambda: now[0], analytics={"job": job | HOURLY}) as run:
+        wakeline.run(tmp_path / "analytics" / "job.yaml", at=START)
+        now[0] += 1
+        eventually(lambda: runs(run, "job", "succeeded"))
+        assert run.workspace.layers.open("totals").count() == 1
+
+
 def test_trouble_with_one_analytic_holds_up_no_other_and_what_ended_stays_so(tmp_path, monkeypatch):
     def tend(self, tend=Keeper.tend):
         if self.name == "a":
