@@ -25,6 +25,9 @@ sys.path.append(str(Path(__file__).parent.parent))
 
 Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
+# So that a broker's connection outlasts the pause in which its backlog is published.
+_PATIENT = {"timeout": "5 min"}
+
 
 class Throughput(NamedTuple):
     """From the first row that is sent until the last event is in the file."""
@@ -64,7 +67,7 @@ class Idle(NamedTuple):
         return f"{self.percent_of_a_core:.2f}% of a core"
 
 
-def large_requests(command: Command, rows: int = 3_000_000) -> Throughput:
+def large_requests(command: Command, rows: int = 2_000_000) -> Throughput:
     """JSON Lines, 10,000 rows a request, on one connection."""
     return _over_http(command, rows, 10_000, 1)
 
@@ -80,7 +83,7 @@ def mqtt(command: Command, rows: int = 100_000) -> Throughput:
 
     with prepared(rows) as job, closing(Mosquitto(job.folder)) as broker:
         broker.start()
-        feed = {"type": "mqtt", "url": broker.url, "topics": "fleet"}
+        feed = {"type": "mqtt", "url": broker.url, "topics": "fleet", **_PATIENT}
         with running(job, command, feed) as wakeline:
             wait_until(lambda: '"connected"' in wakeline.status, "the subscription", 0.1)
             return _from_backlog(job, wakeline, lambda part: broker.send("fleet", job.lines[part]))
@@ -94,7 +97,7 @@ def kafka(command: Command, rows: int = 500_000) -> Throughput:
         # It keeps only so much in a partition.
         topic, keys = cluster.new_topic(len(job.lines) // 25_000 + 1), job.fixes["id"].to_list()
         feed = {"type": "kafka", "brokers": cluster.brokers, "topics": topic, "start": "earliest"}
-        with running(job, command, feed) as wakeline:
+        with running(job, command, feed | _PATIENT) as wakeline:
             return _from_backlog(
                 job, wakeline, lambda part: cluster.send(topic, job.lines[part], keys[part])
             )

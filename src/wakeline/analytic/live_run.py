@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from threading import Event
 
+import polars as pl
 from pydantic import JsonValue
 
 from wakeline.analytic.definition import Definition
@@ -17,6 +18,7 @@ from wakeline.analytic.setup import Setup
 from wakeline.analytic.signals import stop_on_signal
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
+from wakeline.core.digest import digest_texts
 from wakeline.core.errors import DiskFullError, RunError
 from wakeline.core.receiving import OverloadedError
 from wakeline.core.units import SECOND, to_datetime
@@ -72,6 +74,11 @@ def first_plan(definition: Definition) -> Plan:
                 hint = "{}: {}".format(*table.rejects.select("place", "reason").row(0))
                 raise RunError("Every row was rejected.", *definition.key_of(name), hint=hint)
         return plan
+
+
+def _start_numba() -> None:
+    """Whichever kernel is called first takes a second, which no row should have to wait for."""
+    digest_texts(pl.Series([""]))
 
 
 class Running:
@@ -142,6 +149,8 @@ class Running:
     def work(self, stop: Event, progress: Progress = lambda done, total: None) -> None:
         """Until stopped, or until every feed has ended."""
         live, chores_at = self.live, 0.0
+        if self._inflow.is_real_time and any(self._plan.wiring.needs.values()):
+            _start_numba()
         while not stop.is_set():
             self.wake.clear()
             try:

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 T = TypeVar("T", pl.DataFrame, pl.Series)
 
+# Rows. Polars hands the columns of a frame to other threads, however short they are.
+_WORTH_THREADS = 2_000
+
 
 def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
     """Of named columns that are equally long."""
@@ -40,7 +43,10 @@ def without(rows: pl.DataFrame, name: str) -> pl.DataFrame:
 
 
 def rows_at(rows: T, positions: NDArray[np.integer[Any]]) -> T:
-    return rows[pl.Series(positions.astype(np.uint32))]
+    at = pl.Series(positions.astype(np.uint32))
+    if isinstance(rows, pl.DataFrame) and len(at) < _WORTH_THREADS:
+        return frame_of([column[at] for column in rows.get_columns()])
+    return rows[at]
 
 
 def repeated(name: str, value: int, length: int) -> pl.Series:

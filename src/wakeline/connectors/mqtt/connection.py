@@ -7,12 +7,12 @@ import selectors
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from threading import Event
 from typing import Any
 
-from paho.mqtt.client import Client, ConnectFlags
+from paho.mqtt.client import Client, ConnectFlags, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
@@ -77,7 +77,7 @@ class Connection:
             raise RunError(f"Cannot connect to {address.host}: {_cause(error)}.") from None
         if not isinstance(link := self.client.socket(), socket.socket):
             raise self._lost()
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        self._send_at_once(True)
         self._selector.register(link, selectors.EVENT_READ)
         self.wait_until(lambda: self._accepted is not None)
 
@@ -93,6 +93,13 @@ class Connection:
             self._selector.select(wait_s)
         if client.loop_read() or client.loop_write() or client.loop_misc():
             raise self._lost()
+
+    def acknowledge(self, messages: Iterable[MQTTMessage]) -> None:
+        """In few packets, where the client would send one for each."""
+        self._send_at_once(False)
+        for message in messages:
+            self.client.ack(message.mid, message.qos)
+        self._send_at_once(True)
 
     def wait_until(self, is_answered: Callable[[], object]) -> None:
         deadline = time.monotonic() + self._timeout
@@ -119,6 +126,12 @@ class Connection:
             while self._accepted is not None and time.monotonic() < deadline and copy.recv(2**16):
                 pass
         link.close()
+
+    def _send_at_once(self, is_on: bool) -> None:
+        """Turning it on also sends what was held back. A lost connection shows elsewhere."""
+        if isinstance(link := self.client.socket(), socket.socket):
+            with suppress(OSError):
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, is_on)
 
     def _session(self) -> dict[str, Any]:
         if not self.is_v5:

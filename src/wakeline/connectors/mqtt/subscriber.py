@@ -129,5 +129,5 @@ class Subscriber:
         wants_old = self._feed.start == "earliest"
         if wanted := [m for m in messages if m.payload and (wants_old or not m.retain)]:
             self._inbox.put([bytes(m.payload) for m in wanted], cursor=self._cursor.model_dump())
-        for message in messages:
-            self._client.ack(message.mid, message.qos)
+        if messages:
+            self._connection.acknowledge(messages)

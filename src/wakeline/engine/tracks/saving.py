@@ -102,9 +102,8 @@ def _save_pool(pool: Pool, slots: Indexes) -> pl.Series:
     owners = pl.Series("owner", np.repeat(np.arange(len(slots)), counts))
     flat = frame_of([owners, fields.to_struct(_POOL)])
     lists = flat.group_by("owner", maintain_order=True).agg(_POOL)[_POOL]
-    # A slot with no records gets the null that is put first.
-    lists, has_some = lists.clear(1).append(lists).rechunk(), counts > 0
-    return rows_at(lists, np.cumsum(has_some) * has_some)
+    own = pl.Series(np.cumsum(counts > 0, dtype=np.uint32) - 1)
+    return lists.rechunk()[own.set(pl.Series(counts == 0), None)]
 
 
 def _restore_pool(pool: Pool, flat: pl.DataFrame, fences: pl.DataFrame | None) -> None:

@@ -55,5 +55,8 @@ def distinct_names(
 
 def convert(fields: pl.DataFrame, rule: Callable[[pl.Expr, pl.DataType], pl.Expr]) -> pl.DataFrame:
     """Apply a rule to each column by position, since Polars reads some names as patterns."""
-    typed = enumerate(fields.schema.items())
-    return fields.select(rule(pl.nth(n), kind).alias(name) for n, (name, kind) in typed)
+    changes = []
+    for number, (name, kind) in enumerate(zip(fields.columns, fields.dtypes, strict=True)):
+        if (changed := rule(value := pl.nth(number), kind)) is not value:
+            changes.append(changed.alias(name))
+    return fields.with_columns(changes) if changes else fields
