@@ -135,3 +135,9 @@ def test_what_is_kept_can_be_read_from_either_end(tmp_path):
         assert feed.after(cursor, 2)[0].rows["n"].to_list() == [3, 4]
         assert feed.after(feed.last, 100)[0].rows.is_empty()
         assert [table.rows["n"].to_list() for table in feed.backwards()] == [[1, 2, 3, 4]]
+
+
+def test_a_feed_that_is_not_valid_is_known_but_takes_no_rows(tmp_path):
+    with running(tmp_path, feeds={"vans": {**VANS, "trak": "id"}}) as run:
+        assert run.workspace.receiver("vans")[1] is None
+        assert run.workspace.receiver("ships") is None

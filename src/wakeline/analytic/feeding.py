@@ -88,7 +88,7 @@ def _check_same_feeds(feeds: dict[str, Feed | Recording], store: Checkpoints, le
                 "The saved state is from a feed with another name, file or track.",
                 "feeds",
                 name,
-                hint="Run with --fresh to start again, or with --state to keep both.",
+                hint="Start it afresh (--fresh, or the console), or copy it to keep both.",
             )
     with store.database.transaction():
         store.set_note("feeds", dict(now))

@@ -130,5 +130,5 @@ def _refusing_by_name(name: str) -> Iterator[None]:
             f"The saved state of this step no longer fits: {error.message}.",
             "steps",
             name.partition("/")[0],
-            hint="Undo the edit, rename the step to start it afresh, or run with --fresh.",
+            hint="Undo the edit, rename the step, or start afresh (--fresh, or the console).",
         ) from None

@@ -24,7 +24,7 @@ class Leftovers:
         if orphans := [name for name in self._held if "/" not in name]:
             raise ConfigError(
                 f"The step '{min(orphans)}' is gone, but the saved state has rows that it holds.",
-                hint="Keep the step until they have left, or run with --fresh to drop them.",
+                hint="Keep it until they have left, or start afresh (--fresh, or the console).",
             )
 
         # By new board, a saved one with the rows that its feed has sent; its own step's if it can.

@@ -185,7 +185,11 @@ class Workspace:
         """Of /ingest/NAME. It never blocks."""
         hosted = self._feeds.pushed.get(name)
         feed = hosted.feed if hosted else None
-        return (feed, hosted.inbox) if hosted and isinstance(feed, HttpFeed) else None
+        if hosted and isinstance(feed, HttpFeed):
+            return feed, hosted.inbox
+        # A sender should try a broken feed again, as it does a stopped one.
+        is_broken = name in self._items.feeds and name not in self._feeds.hosted
+        return (HttpFeed(), None) if is_broken else None
 
     def feed(self, name: str) -> HostedFeed | None:
         """One of the workspace's, or as ANALYTIC/NAME an analytic's own."""

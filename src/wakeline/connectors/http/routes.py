@@ -63,7 +63,7 @@ def ingesting(
         if feed is None:
             raise HTTPException(404, f"There is no such feed. There are: {', '.join(names())}.")
         if inbox is None:
-            raise HTTPException(503, "The feed is stopped.")
+            raise HTTPException(503, "The feed is not running.")
         key = request.headers.get("Idempotency-Key") or None
         async with bodies.of(request) as body:
             if not body or body.isspace():
