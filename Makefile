@@ -38,11 +38,9 @@ lint: .venv/.developing console-types
 reference: .venv/.developing
 	$(BIN)/python docs/make_reference.py
 
-benchmark: .venv/.installed
+benchmark: .venv/.developing $(CONSOLE)
 	$(INSTALL) --group bench
-	$(BIN)/python benchmarks/standard_job.py
-	$(BIN)/python benchmarks/live_state.py
-	$(BIN)/python benchmarks/live.py
+	$(BIN)/python benchmarks/everything.py $(ONLY)
 
 constraints: $(UV)
 	$(UV) pip compile pyproject.toml --quiet --all-extras --group dev --group bench --universal \

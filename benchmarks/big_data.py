@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -113,33 +114,45 @@ def run(job: Path) -> Cost:
     return measure("-m", "wakeline", "run", job)
 
 
+def figures(
+    rows: int = 100_000_000,
+    peer_rows: int = 20_000,
+    folder: Path | None = None,
+    ordered: bool = False,
+) -> dict[str, Any]:
+    """By job: its `seconds` and `peak_mb`, its `growth` in time a row over a tenth of the rows,
+    and where MovingPandas does the same, the `ratio` of their speeds."""
+    sizes, runs = {"start-up": 1_000, "tenth": rows // 10, "all": rows}, {}
+    # A child's peak memory starts from that of its parent, so the work is done in another.
+    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory(dir=folder) as name, apart:
+        for size, count in sizes.items():
+            apart.submit(write_jobs, Path(name, size), count, ordered).result()
+        peer = apart.submit(peer_seconds_a_row, peer_rows).result()
+        for job in ("standard job", *STEPS):
+            run(Path(name, "start-up", f"{job}.yaml"))  # Compiles the kernels.
+            start_up, tenth, whole = (run(Path(name, size, f"{job}.yaml")) for size in sizes)
+            # In a small run, start-up varies by more than the work takes.
+            working = max(whole.seconds - start_up.seconds, whole.seconds / 10)
+            runs[job] = {
+                "seconds": whole.seconds,
+                "peak_mb": whole.peak_mb,
+                "growth": whole.seconds / tenth.seconds / 10,
+                "ratio": peer[job] * rows / working if job in peer else None,
+            }
+    return {"rows": rows, "peer_rows": peer_rows, "runs": runs}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000_000)
     parser.add_argument("--peer-rows", type=int, default=20_000)
     parser.add_argument("--folder", type=Path, help="on a disk; by default the temporary folder")
     parser.add_argument("--ordered", action="store_true", help="leave the rows in time order")
-    options = parser.parse_args()
-    sizes = {"start-up": 1_000, "tenth": options.rows // 10, "all": options.rows}
-
-    # A child's peak memory starts from that of its parent, so the work is done in another.
-    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with tempfile.TemporaryDirectory(dir=options.folder) as name, apart:
-        for size, rows in sizes.items():
-            apart.submit(write_jobs, Path(name, size), rows, options.ordered).result()
-        peer = apart.submit(peer_seconds_a_row, options.peer_rows).result()
-        print(f"{options.rows:,} rows, {'in time order' if options.ordered else 'shuffled'}")
-        for job in ("standard job", *STEPS):
-            run(Path(name, "start-up", f"{job}.yaml"))  # Compiles the kernels.
-            start_up, tenth, whole = (run(Path(name, size, f"{job}.yaml")) for size in sizes)
-            line = f"{job:13} {whole.seconds:6.1f} s {whole.peak_mb:6,.0f} MB"
-            line += f" {whole.seconds / tenth.seconds / 10:5.2f} x the time a row of a tenth"
-            if job in peer:
-                # In a small run, start-up varies by more than the work takes.
-                working = max(whole.seconds - start_up.seconds, whole.seconds / 10)
-                ratio = peer[job] * options.rows / working
-                line += f", {ratio:,.0f} x MovingPandas"
-            print(line, flush=True)
+    for job, found in figures(**vars(parser.parse_args()))["runs"].items():
+        line = "{seconds:6.1f} s {peak_mb:6,.0f} MB {growth:5.2f} x the time a row of a tenth"
+        peer = ", {ratio:,.0f} x MovingPandas" if found["ratio"] else ""
+        print(f"{job:13}", (line + peer).format(**found))
 
 
 if __name__ == "__main__":

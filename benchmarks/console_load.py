@@ -1,13 +1,15 @@
 """The live map with many moving tracks: how soon a click opens one, and the page's memory.
 
-Run it from the repository's root: python -m benchmarks.console_load [TRACKS [SECONDS]]
+python benchmarks/console_load.py [TRACKS [SECONDS]]
 """
 
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
+sys.path.append(str(Path(__file__).parent.parent))
 from tests.browser import chromium, watched_page
 from tests.console.on_map import click_at
 from tests.live_map.yard import get
@@ -26,7 +28,8 @@ TIME_A_CLICK = """() => {
 }"""
 
 
-def main(tracks: int = 10_000, seconds: int = 240) -> None:
+def figures(tracks: int = 10_000, seconds: int = 240) -> dict[str, Any]:
+    """The heap is the page's, after a collection, at even intervals."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "workspace")
         vans = {"type": "simulator", "tracks": tracks, "extent": "30 km"}
@@ -38,8 +41,7 @@ def main(tracks: int = 10_000, seconds: int = 240) -> None:
         ):
             page.goto(f"/?token={server.token}")
             page.get_by_text(f"{tracks:,} tracks").wait_for()
-            tools, clicks = page.context.new_cdp_session(page), []
-            print("second  heap MB  elements  click ms")
+            tools, clicks, heaps = page.context.new_cdp_session(page), [], []
             for sample in range(1, SAMPLES + 1):
                 page.wait_for_timeout(seconds / SAMPLES * 1000)
                 page.evaluate(TIME_A_CLICK)
@@ -49,11 +51,10 @@ def main(tracks: int = 10_000, seconds: int = 240) -> None:
                 clicks.append(page.evaluate("window.opened"))
                 page.get_by_role("button", name="Back to the lists").click()
                 tools.send("HeapProfiler.collectGarbage")
-                heap = tools.send("Runtime.getHeapUsage")["usedSize"] / 1e6
-                nodes = tools.send("Memory.getDOMCounters")["nodes"]
-                print(f"{sample * seconds // SAMPLES:6} {heap:8.1f} {nodes:9} {clicks[-1]:9.0f}")
-    print(f"A click takes {statistics.median(clicks):.0f} ms, and at most {max(clicks):.0f} ms.")
+                heaps.append(tools.send("Runtime.getHeapUsage")["usedSize"] / 1e6)
+    times = {"click_ms": statistics.median(clicks), "slowest_click_ms": max(clicks)}
+    return {"tracks": tracks, "seconds": seconds, **times, "heap_mb": heaps}
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    print(figures(*map(int, sys.argv[1:])))

@@ -1,27 +1,24 @@
 """Fill a layer through its live writer, and time queries of its FeatureServer over HTTP.
 
-    python layer_queries.py DIR [--rows 50000000] [--tracks 10000]
+    python benchmarks/layer_queries.py [--rows 50000000] [--tracks 10000]
 
-DIR becomes a workspace. A layer that is already there is used again. The peer is Polars, reading
-the same Delta table in this process with no HTTP and no JSON.
+The peer is Polars, reading the same Delta table in this process with no HTTP and no JSON.
 """
 
 import argparse
-import os
-import secrets
-import socket
 import statistics
-import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
 import numpy as np
 import polars as pl
 import workload
+from measuring import timed
 
 from wakeline.connectors.layer import LayerOutput
 from wakeline.core.columns import INSTANT, TIME, TRACK, X, Y
@@ -29,6 +26,9 @@ from wakeline.core.output import SEQUENCE, Delivery
 from wakeline.core.schema import KeyFields, Schema
 from wakeline.core.units import DAY, HOUR, SECOND, to_datetime, wall_time
 from wakeline.store.layers import NUMBER, LayerInfo, Layers
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.serving import served
 
 ROWS_MADE_AT_ONCE = 2_000_000
 ROWS_A_STEP = 20_000
@@ -52,7 +52,9 @@ def steps(rows: int, tracks: int) -> Iterator[pl.DataFrame]:
         ).iter_slices(ROWS_A_STEP)
 
 
-def fill(folder: Path, rows: int, tracks: int) -> None:
+def fill(folder: Path, rows: int, tracks: int) -> float:
+    """The seconds that it took, with the writer's compaction."""
+    folder.mkdir()
     output = LayerOutput.model_validate({"name": "fleet"}, context={"folder": folder})
     schema = Schema(dict(next(steps(tracks, tracks)).schema), KEYS)
     appender, seconds = output.appender(schema, Delivery("benchmark", folder)), 0.0
@@ -60,32 +62,7 @@ def fill(folder: Path, rows: int, tracks: int) -> None:
         seconds += timed(lambda step=step: appender.append(step, None))
     seconds += timed(appender.close)
     Layers(folder / "layers").maintain(wall_time() + HOUR)
-    print(f"Stored {rows / seconds:,.0f} rows a second, compaction included.")
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
-@contextmanager
-def served(folder: Path) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port, token = free.getsockname()[1], secrets.token_hex()
-    command = [sys.executable, "-m", "wakeline", "serve", str(folder), "--port", str(port)]
-    client = httpx.Client(
-        base_url=f"http://127.0.0.1:{port}",
-        headers={"Authorization": f"Bearer {token}"},
-        transport=httpx.HTTPTransport(retries=8),
-        timeout=60,
-    )
-    with client, subprocess.Popen(command, env={**os.environ, "WAKELINE_TOKEN": token}) as server:
-        try:
-            client.get("/healthz")
-            yield client
-        finally:
-            server.terminate()
+    return seconds
 
 
 def questions(info: LayerInfo) -> dict[str, tuple[dict[str, object], pl.Expr]]:
@@ -122,30 +99,39 @@ def fetch(client: httpx.Client, asked: dict[str, object]) -> tuple[int, int]:
     return rows, requests
 
 
+def figures(rows: int = 50_000_000, tracks: int = 10_000) -> dict[str, Any]:
+    runs = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name, "workspace")
+        filling_s = fill(folder, rows, tracks)
+        info = Layers(folder / "layers").open("fleet").info()
+        with served(folder) as server:
+            for title, (asked, condition) in questions(info).items():
+                peer = pl.scan_delta(str(info.history)).filter(condition)
+                ask = partial(fetch, server.client, asked)
+                cold, *warm = (timed(ask) for _ in range(6))
+                found, requests = ask()
+                assert found == peer.collect().height, "the peer found other rows"
+                runs[title] = {
+                    "rows": found,
+                    "requests": requests,
+                    "first_s": cold,
+                    "seconds": statistics.median(warm),
+                    "peer_s": statistics.median(timed(peer.collect) for _ in range(3)),
+                }
+    stored = {"rows": info.rows, "mb": info.bytes / 1e6, "rows_a_second": info.rows / filling_s}
+    return {**stored, "runs": runs}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=50_000_000)
     parser.add_argument("--tracks", type=int, default=10_000)
-    args = parser.parse_args()
-
-    layers = Layers(args.folder / "layers")
-    if not layers.open("fleet"):
-        fill(args.folder, args.rows, args.tracks)
-    info = layers.open("fleet").info()
-    print(f"{info.rows:,} rows, {info.bytes / 1e6:,.0f} MB")
-    with served(args.folder) as client:
-        for title, (asked, condition) in questions(info).items():
-            peer = pl.scan_delta(str(info.history)).filter(condition)
-            cold = timed(lambda asked=asked: fetch(client, asked))
-            ours = statistics.median(timed(lambda a=asked: fetch(client, a)) for _ in range(5))
-            theirs = statistics.median(timed(peer.collect) for _ in range(3))
-            rows, requests = fetch(client, asked)
-            assert rows == peer.collect().height, "the peer found other rows"
-            print(
-                f"{title}: {rows:,} rows in {requests} requests, {ours:.3f} s "
-                f"({cold:.3f} s at first); {ours / theirs:.1f} times the peer's time"
-            )
+    found = figures(**vars(parser.parse_args()))
+    print("{rows:,} rows, {mb:,.0f} MB, stored at {rows_a_second:,.0f} rows/s".format(**found))
+    line = "{rows:,} rows in {seconds:.3f} s ({first_s:.3f} s at first); the peer {peer_s:.3f} s"
+    for title, run in found["runs"].items():
+        print(f"{title}: {line.format(**run)}")
 
 
 if __name__ == "__main__":

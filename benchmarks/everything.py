@@ -1,0 +1,139 @@
+"""Runs every benchmark, and writes docs/performance.md and its chart: `make benchmark`.
+
+    python benchmarks/everything.py [NAME ...]
+
+With names, only those are measured again. The figures of the last run are kept in .benchmarks/.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import platform
+import re
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import psutil
+
+HERE = Path(__file__).parent
+KEPT, DOCS = HERE.parent / ".benchmarks", HERE.parent / "docs"
+LIVE = ("large_requests", "single_rows", "mqtt", "kafka", "to_webhook", "idle")
+# By name: the module, its function and the arguments.
+BENCHMARKS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "start_up": ("start_up", "figures", {}),
+    "standard_10": ("standard_job", "figures", {}),
+    "standard_50": ("standard_job", "figures", {"rows": 50_000_000, "postgis_rows": 0}),
+    **{
+        f"{name}_{command}": ("live", name, {"command": command})
+        for name in LIVE
+        for command in ("run", "serve")
+    },
+    **{
+        name: (name, "figures", {})
+        for name in ("live_state", "fences", "tools", "big_data", "layer_queries", "console_load")
+    },
+    "soak": ("soak", "figures", {}),
+}
+
+
+def measure(name: str) -> None:
+    module, function, arguments = BENCHMARKS[name]
+    found = getattr(import_module(module), function)(**arguments)
+    plain = found._asdict() if isinstance(found, tuple) else found
+    (KEPT / f"{name}.json").write_text(json.dumps(plain, indent=1))
+
+
+def hardware() -> str:
+    described = subprocess.getoutput("lscpu")
+    model = re.search(r"Model name:\s*(.+)", described)
+    cores = f"{os.cpu_count()} cores ({model[1] if model else platform.machine()})"
+    packages = {"Polars": "polars", "SedonaDB": "sedonadb", "MovingPandas": "movingpandas"}
+    versions = ", ".join(f"{name} {version(package)}" for name, package in packages.items())
+    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GB"
+    return f"{cores} and {memory}, with Python {platform.python_version()}, {versions}"
+
+
+def ratios(found: dict[str, Any]) -> dict[str, float]:
+    """How many times as fast as each peer Wakeline is."""
+
+    def batch(size: str, peer: str) -> float:
+        runs = found[f"standard_{size}"]["runs"]
+        return runs["Wakeline"]["rows_a_second"] / runs[peer]["rows_a_second"]
+
+    live, big = found["large_requests_serve"], found["big_data"]["runs"]
+    by_peer = {f"SedonaDB, {size} million rows": batch(size, "SedonaDB") for size in ("10", "50")}
+    by_peer["A Shapely loop, live"] = live["rows_a_second"] / live["peer_rows_a_second"]
+    if "PostGIS, query only" in found["standard_10"]["runs"]:
+        by_peer["PostGIS"] = batch("10", "PostGIS, query only")
+    return by_peer | {f"MovingPandas, {job}": big[job]["ratio"] for job in ("tracks", "stops")}
+
+
+def draw(by_peer: dict[str, float], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 2.6), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        list(by_peer), [each - 1 for each in by_peer.values()], left=1, color="#0b7285"
+    )
+    axes.bar_label(bars, [times(each) for each in by_peer.values()], padding=4)
+    axes.set(xscale="log", xlim=(1, 5 * max(by_peer.values())))
+    axes.set_xlabel("How many times as fast Wakeline is")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "wakeline"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.{1 if ratio < 20 else 0}f}\N{MULTIPLICATION SIGN}"
+
+
+def about(number: float) -> str:
+    """To three digits, which is more than holds from run to run."""
+    return f"{float(f'{number:.3g}'):,.10g}"
+
+
+def write_page() -> None:
+    found = {name: json.loads((KEPT / f"{name}.json").read_text()) for name in BENCHMARKS}
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    pages.filters |= {"times": times, "about": about, "percent": "{:.0%}".format}
+    by_peer = ratios(found)
+    page = pages.get_template("performance.md.jinja").render(f=found, hardware=hardware())
+    (DOCS / "performance.md").write_text(page)
+    draw(by_peer, DOCS / "performance.svg")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - BENCHMARKS.keys():
+        parser.error(f"There is no benchmark {', '.join(unknown)}.")
+    KEPT.mkdir(exist_ok=True)
+    for name in names:
+        print(f"Measuring {name}", file=sys.stderr)
+        # No benchmark inherits another's memory or threads.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            apart.submit(measure, name).result()
+    if missing := [name for name in BENCHMARKS if not (KEPT / f"{name}.json").exists()]:
+        sys.exit(f"The page also needs {' '.join(missing)}.")
+    write_page()
+
+
+if __name__ == "__main__":
+    main()
