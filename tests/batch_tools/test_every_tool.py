@@ -85,6 +85,13 @@ def test_no_rows_and_no_positions_give_the_right_fields(path, tool, settings, ke
     assert result(path, tool, settings, "lon IS NULL").schema == schema
 
 
+@every_case
+def test_a_header_alone_gives_the_same_fields(path, tmp_path, tool, settings, keys):
+    ROWS.clear().write_csv(tmp_path / "none.csv")
+    nothing = result(tmp_path / "none.csv", tool, settings, "v > 0")
+    assert (nothing.height, nothing.columns) == (0, result(path, tool, settings, "FALSE").columns)
+
+
 def test_a_computed_field_never_overwrites_a_users():
     rows = ROWS.with_columns(count=1)
     with pytest.raises(wakeline.ConfigError, match="prefix"):

@@ -65,6 +65,11 @@ class Schema:
             raise NoSuchFieldError(name, suggest(name, fields))
         return fields[name]
 
+    def check_number(self, name: str) -> None:
+        """Refuse a field that is known to hold something else."""
+        if not ((kind := self.type_of(name)).is_numeric() or kind == pl.Null):
+            raise ConfigError(f"'{name}' is {type_name(kind)}, not a number.")
+
     def with_columns(self, added: Mapping[str, pl.DataType]) -> Self:
         return replace(self, columns={**self.columns, **added})
 

@@ -5,7 +5,7 @@ import polars as pl
 from wakeline.core.columns import POSITION, RADIUS, Z
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.operators import Operator, RowOperator
-from wakeline.core.schema import Key, Schema, type_name
+from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import Context, Tool
 from wakeline.core.units import METRES, parse_distance
 
@@ -56,9 +56,7 @@ class CreateBuffers(Tool):
                 return pl.lit(parse_distance(text))
             except ValueError as error:
                 raise ConfigError(str(error)) from None
-        kind = schema.type_of(name or text)
-        if not kind.is_numeric():
-            raise ConfigError(f"'{name}' is {type_name(kind)}, not a number.")
+        schema.check_number(name or text)
         if unit not in METRES:
             raise ConfigError(f"'{unit}' is not a unit.", hint=f"Choose from: {', '.join(METRES)}.")
         return pl.col(name).cast(pl.Float64) * METRES[unit]

@@ -51,7 +51,7 @@ class Merge(Tool):
 
 def _common_type(name: str, inputs: Mapping[str, Schema]) -> pl.DataType:
     kinds = {origin: each.columns[name] for origin, each in inputs.items() if name in each.columns}
-    distinct = set(kinds.values())
+    distinct = {kind for kind in kinds.values() if kind != pl.Null} or {pl.Null()}
     if len(distinct) == 1:
         return distinct.pop()
     if all(kind.is_numeric() for kind in distinct):

@@ -57,6 +57,9 @@ class Fields:
     def derived(self, name: str) -> pl.Series:
         """A field as the type that fits all its values."""
         raw = self.batch.column(name)
+        if raw.is_empty() and name in self.batch.untyped and not self.layout.live:
+            # A header alone does not tell, and whatever a step takes the field for must do.
+            return pl.Series(name, dtype=pl.Null)
         if raw.dtype == pl.Datetime:
             return self.as_type(name, "time")
         if raw.dtype != pl.String:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from wakeline.core.columns import X, Y
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.kernel import floats
-from wakeline.core.schema import Key, Schema, type_name
+from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import Reference
 from wakeline.core.units import Distance
 from wakeline.geo.cells import Grid, Hexagons, Squares
@@ -87,8 +87,8 @@ def check_reach(grid: Grid, metres: float, setting: str) -> None:
 
 def check_weight(schema: Schema, name: str | None) -> None:
     with under("weight"):
-        if name is not None and not (kind := schema.type_of(name)).is_numeric():
-            raise ConfigError(f"'{name}' is {type_name(kind)}, not a number.")
+        if name is not None:
+            schema.check_number(name)
 
 
 def in_cells(rows: pl.DataFrame, grid: Grid) -> pl.DataFrame:

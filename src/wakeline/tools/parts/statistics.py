@@ -83,10 +83,12 @@ class _Summarized:
         self.name, self.chosen, self._kind = name, dict.fromkeys(chosen).keys(), kind
         self._count, self._whole = f"{ADDED}count:{name}", f"{ADDED}sum:{name}"
         self._least, self._most = f"{LEAST}value:{name}", f"{MOST}value:{name}"
-        if kind.is_numeric():
+        if kind.is_numeric() or (kind == pl.Null and self.chosen - {"min", "max"}):
             self._kind = pl.Int64() if kind.is_integer() else pl.Float64()
         elif unfit := [each for each in chosen if each not in ("min", "max") or kind.is_nested()]:
-            raise ConfigError(f"'{name}' is {type_name(kind)}, which has no {unfit[0]}.")
+            hint = f"If it holds numbers, give its input `fields: {{{name}: float}}`."
+            message = f"'{name}' is {type_name(kind)}, which has no {unfit[0]}."
+            raise ConfigError(message, hint=hint if kind == pl.String else "")
 
     def partials(self, values: pl.Series) -> dict[str, pl.Series]:
         found: dict[str, pl.Series] = {}
