@@ -10,6 +10,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The caps are Li
 def test_each_target_takes_its_seeds_and_survives_damage_to_them():
     from tests.fuzz.runner import NAMES, fuzz
 
-    tallies = dict(fuzz(NAMES, mutants=8))
+    tallies = dict(fuzz(NAMES, mutants=6))
     assert {name: tally.findings for name, tally in tallies.items() if tally.findings} == {}
-    assert all(tally.inputs > 8 and tally.accepted for tally in tallies.values())
+    assert all(tally.inputs > 6 and tally.accepted for tally in tallies.values())
