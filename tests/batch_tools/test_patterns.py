@@ -89,16 +89,11 @@ def test_one_cell_has_no_score():
     assert hot_spots(uniform(1, 1)).select("count", "z_score", "gi_bin").rows() == [(1, None, 0)]
 
 
-WORLD = pl.DataFrame({"shape": ["POLYGON ((-80 -60, 80 -60, 80 60, -80 60, -80 -60))"]})
-
-
 @pytest.mark.parametrize(
     ("tool", "settings", "message"),
     [
-        ("find_hot_spots", {"square": "10 m", "with_": WORLD}, "limit is 10,000,000"),
         ("find_hot_spots", {"h3": 8, "distance": "100 m"}, "from one cell to the next"),
         ("calculate_density", {"square": "1 m", "radius": "50 km"}, "at least 1,000 m across"),
-        ("calculate_density", {"square": "1 m", "radius": "50 m"}, "limit is 10,000,000"),
         ("calculate_density", {"radius": "1 km", "weight": "name"}, "text, not a number"),
         ("find_point_clusters", {"distance": "0 m"}, "millimetre"),
         ("find_point_clusters", {"distance": "5 m", "summarize": {"lon": "min"}}, "emit"),

@@ -101,6 +101,7 @@ def test_time_steps_match_the_calendar(zone, hours):
         ({"h3": 8, "square": "1 km"}, "not both"),
         ({"h3": 8, "with_": ZONES}, "only one of"),
         ({"square": "0.01 m"}, "billions of cells"),
+        ({"h3": 8, "every": "5 ms"}, "billions of bins"),
         ({"h3": 16}, "15"),
         ({"h3": 8, "every": "36 h"}, "whole number of days"),
         ({"h3": 8, "every": "1 d", "time_zone": "Berlin"}, "Europe/Berlin"),

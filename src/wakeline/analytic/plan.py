@@ -12,6 +12,7 @@ from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
 from wakeline.core.connector import Feed, Pieces, Spread, Table
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
+from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import BatchTool, Context, Reference, Referenced, Tool
@@ -134,11 +135,22 @@ class Plan:
                     _require(tool.needs, each, schema)
                 context = Context(known, referenced, live, definition.folder, definition.occasion)
                 operators = tool.build(context)
+                self._vet(name, operators[-1])
             if names is self.flowing:
                 self.contexts[name] = context
             steps[name] = Step(list(known), operators, self._grace(name))
             schemas[name] = stamped(operators[-1].schema)
         return schemas, steps
+
+    def _vet(self, step: str, operator: Operator) -> None:
+        """Before the run, if the sources show what rows will come. The engine does it later."""
+        if not (isinstance(operator, GatherOperator) and operator.vet):
+            return
+        steps = self.definition.steps
+        above = (self.wiring.upstream([step]) & steps.keys()) - {step}
+        if all(steps[name].passes_rows for name in above):
+            for name in self.wiring.origins(step):
+                operator.vet(self.sources.sample(name))
 
     def _referenced(
         self, step: str, reference: Reference, schemas: Mapping[str, Schema]

@@ -17,6 +17,7 @@ from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Span
 from wakeline.core.rejects import all_rejects
 from wakeline.core.schema import Schema, conform
+from wakeline.engine.batch import BATCH_ROWS
 
 # The rows of a source, or what stands in for its `pieces`.
 Given = Pieces | Callable[[Wanted], Pieces]
@@ -58,6 +59,16 @@ class Sources:
             with under(*self._definition.key_of(name)):
                 self.tables[name] = _joined(self._in_pieces.pop(name))
         return self.tables[name]
+
+    def sample(self, name: str) -> pl.DataFrame:
+        """Rows from all over a table or the first piece; none of what is read elsewhere."""
+        source = self.rows(name)
+        if isinstance(source, Pieces):
+            if self._elsewhere:
+                return source.schema.empty()
+            with under(*self._definition.key_of(name)):
+                source = source.loaders[0]()
+        return source.rows.gather_every(source.rows.height // BATCH_ROWS + 1)
 
     def load(self, name: str) -> Table:
         """Read all of it anew."""

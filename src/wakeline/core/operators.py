@@ -108,6 +108,8 @@ class GatherOperator:
     order: Sequence[str]
     # Makes fewer kept rows of many, to the same effect.
     shrink: Callable[[pl.DataFrame], pl.DataFrame] | None = None
+    # Refuses settings that are absurd for rows like these, of which it reads only the keys.
+    vet: Callable[[pl.DataFrame], None] | None = None
 
 
 Operator = (

@@ -24,9 +24,15 @@ class Gatherer:
         self.operator = operator
         self._sorter = Sorter([BUCKET] if operator.by else [])
         self._fresh: list[pl.DataFrame] = []
+        self._vet = operator.vet
 
     def add(self, rows: pl.DataFrame) -> None:
-        if rows.is_empty() or (kept := self.operator.keep(rows)).is_empty():
+        if rows.is_empty():
+            return
+        if self._vet:
+            self._vet(rows)
+            self._vet = None
+        if (kept := self.operator.keep(rows)).is_empty():
             return
         self._fresh.append(kept)
         most, shrink = buffer_bytes() // _SHARE, self.operator.shrink

@@ -12,6 +12,7 @@ from wakeline.core.schema import Schema
 from wakeline.core.tool import Context, Reference
 from wakeline.geo.cells import Grid
 from wakeline.geo.shapes import Shapes
+from wakeline.tools.batch.cell_limits import CellLimits
 from wakeline.tools.batch.gridding import CELL, GriddingTool, in_cells, polygons_named
 from wakeline.tools.batch.new_rows import GEOMETRY, picked
 from wakeline.tools.batch.tally import PLACE, Tally
@@ -54,21 +55,25 @@ class AggregatePoints(GriddingTool):
     def build(self, context: Context) -> Sequence[Operator]:
         tally = Tally(self, context.schema, self.summarize, self.group_by)
         if self.with_ is None:
-            return [_in_cells(tally, self.grid(", or name polygons under `with`"))]
+            grid = self.grid(", or name polygons under `with`")
+            return [_in_cells(tally, grid, CellLimits(self, grid))]
         if self.has_grid:
             raise ConfigError("Give only one of `with`, `h3` and `square`.", "with")
         return [_in_polygons(tally, context.schema, ReferenceRows(context.referenced[self.with_]))]
 
 
-def _in_cells(tally: Tally, grid: Grid) -> Operator:
+def _in_cells(tally: Tally, grid: Grid, limits: CellLimits) -> Operator:
     bins = tally.new_rows(GEOMETRY, CELL, tally.kinds)
+
+    def keep(rows: pl.DataFrame) -> pl.DataFrame:
+        return tally.keep(in_cells(rows, grid))
 
     def finish(groups: pl.DataFrame) -> pl.DataFrame:
         cells = ints(groups[PLACE])
         values = {"cell": grid.names(cells), **tally.results(groups)}
         return tally.make(bins, groups, grid.geometry(cells), values)
 
-    return tally.operator(bins, lambda rows: tally.keep(in_cells(rows, grid)), finish)
+    return tally.operator(bins, keep, finish, limits.check_ground)
 
 
 def _in_polygons(tally: Tally, own: Schema, polygons: ReferenceRows) -> Operator:

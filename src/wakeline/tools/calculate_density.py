@@ -4,11 +4,12 @@ import polars as pl
 
 from wakeline.core.columns import TIME, X, Y
 from wakeline.core.component import FieldName
-from wakeline.core.kernel import floats, ints
+from wakeline.core.kernel import ints
 from wakeline.core.operators import Operator
 from wakeline.core.tool import Context
 from wakeline.core.units import Distance
-from wakeline.geo.cells import Grid, Squares, covered_count
+from wakeline.geo.cells import Grid, Squares
+from wakeline.tools.batch.cell_limits import CellLimits, count_reached
 from wakeline.tools.batch.gridding import (
     CELL,
     SQUARE_SIZES,
@@ -54,18 +55,26 @@ class CalculateDensity(GriddingTool):
         return {self.weight} if self.weight else set()
 
     def build(self, context: Context) -> Sequence[Operator]:
-        grid, radius = self._grid_and_radius()
+        grid = self._grid()
+        radius = self._radius(grid)
         check_reach(grid, radius, "radius")
         check_weight(context.schema, self.weight)
         tally = Tally(self, context.schema, {})
         new_rows = tally.new_rows(GEOMETRY, CELL, _FIELDS)
+        limits = CellLimits(self, grid)
+
+        def check_made(rows: pl.DataFrame) -> None:
+            limits.check(lambda each, steps: count_reached(rows, each, steps, self._radius(each)))
+
+        def vet(rows: pl.DataFrame) -> None:
+            check_made(rows)
+            limits.check_ground(rows)
 
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
+            check_made(rows)
             points = self._points(in_cells(rows, grid))
             if points.is_empty():
                 return pl.DataFrame(schema=PARTIALS).drop(() if self.every else STEP)
-            x, y = floats(points[X]), floats(points[Y])
-            self.check_cell_count(covered_count(grid, x, y, radius, ints(points[STEP])))
             partials = pl.concat(spread(points, grid, radius))
             return tally.merge(partials.drop(() if self.every else STEP))
 
@@ -78,14 +87,16 @@ class CalculateDensity(GriddingTool):
             }
             return tally.make(new_rows, groups, grid.geometry(cells), values)
 
-        return [tally.operator(new_rows, keep, finish)]
+        return [tally.operator(new_rows, keep, finish, vet)]
 
-    def _grid_and_radius(self) -> tuple[Grid, float]:
+    def _grid(self) -> Grid:
         if self.radius is not None and not self.has_grid:
             smallest, largest = SQUARE_SIZES
-            return Squares(min(max(self.radius / _USUAL_REACH, smallest), largest)), self.radius
-        grid = self.grid(", or `radius: 1 km`")
-        return grid, _USUAL_REACH * grid.spacing if self.radius is None else self.radius
+            return Squares(min(max(self.radius / _USUAL_REACH, smallest), largest))
+        return self.grid(", or `radius: 1 km`")
+
+    def _radius(self, grid: Grid) -> float:
+        return _USUAL_REACH * grid.spacing if self.radius is None else self.radius
 
     def _points(self, rows: pl.DataFrame) -> pl.DataFrame:
         zero = pl.lit(0, pl.Int64)

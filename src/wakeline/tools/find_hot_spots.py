@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
+from wakeline.core.columns import TIME
 from wakeline.core.component import FieldName
 from wakeline.core.errors import under
 from wakeline.core.kernel import Floats, Ints, floats, ints
@@ -12,8 +13,10 @@ from wakeline.core.tool import Context, Reference
 from wakeline.core.units import Distance
 from wakeline.geo.cells import Grid
 from wakeline.geo.shapes import Shapes
+from wakeline.tools.batch.cell_limits import CellLimits, count_reached, count_steps
 from wakeline.tools.batch.getis_ord import (
     ADJACENT,
+    BRIDGED,
     Correction,
     area_within,
     enclosed_area,
@@ -30,6 +33,7 @@ from wakeline.tools.batch.gridding import (
 )
 from wakeline.tools.batch.new_rows import GEOMETRY
 from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP, Tally
+from wakeline.tools.batch.time_steps import TimeSteps
 from wakeline.tools.parts.reference_rows import ReferenceRows
 
 _FIELDS = {
@@ -86,11 +90,23 @@ class FindHotSpots(GriddingTool):
         check_weight(context.schema, self.weight)
         tally = Tally(self, context.schema, {self.weight: ("sum",)} if self.weight else {})
         new_rows = tally.new_rows(GEOMETRY, CELL, tally.kinds | _FIELDS)
-        area = self._given_area(context, grid)
+        limits = CellLimits(self, grid)
+        area = self._given_area(context, grid, limits)
+
+        def vet(rows: pl.DataFrame) -> None:
+            def count(each: Grid, steps: TimeSteps | None) -> float:
+                if area is not None:
+                    return len(area) * (grid.spacing / each.spacing) ** 2 * count_steps(rows, steps)
+                reached = count_reached(rows, each, steps, BRIDGED * each.spacing)
+                return reached / count_steps(rows, steps)
+
+            limits.check(count)
+            if area is None:
+                limits.check_ground(rows)
 
         def test(groups: pl.DataFrame) -> pl.DataFrame:
             occupied = np.sort(ints(groups[PLACE]))
-            cells = enclosed_area(grid, occupied, self.check_cell_count) if area is None else area
+            cells = enclosed_area(grid, occupied, limits) if area is None else area
             if not len(cells):
                 return new_rows.schema.empty()
             shared = groups.select(
@@ -108,22 +124,23 @@ class FindHotSpots(GriddingTool):
         def finish(partials: pl.DataFrame) -> pl.DataFrame:
             groups = tally.merge(partials)
             steps = groups.partition_by(STEP) if self.every else [groups]
-            self.check_cell_count(0 if area is None else len(area) * len(steps))
+            if area is not None and self.every:
+                vet(pl.DataFrame({TIME: groups[STEP]}))
             return pl.concat(map(test, steps))
 
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return tally.keep(in_cells(rows, grid))
 
         by = [STEP] if self.every else []
-        return [GatherOperator(new_rows.schema, keep, by, finish, tally.by, tally.merge)]
+        return [GatherOperator(new_rows.schema, keep, by, finish, tally.by, tally.merge, vet)]
 
-    def _given_area(self, context: Context, grid: Grid) -> Ints | None:
+    def _given_area(self, context: Context, grid: Grid, limits: CellLimits) -> Ints | None:
         if self.with_ is None:
             return None
         polygons = ReferenceRows(context.referenced[self.with_])
         with under("with"):
             polygons.check_inside()
-        return area_within(grid, Shapes.of(polygons.rows), self.check_cell_count)
+        return area_within(grid, Shapes.of(polygons.rows), limits)
 
     def _verdicts(self, grid: Grid, cells: Ints, values: Floats) -> dict[str, pl.Series]:
         metres = ADJACENT * grid.spacing if self.distance is None else _SLACK * self.distance

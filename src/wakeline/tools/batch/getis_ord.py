@@ -1,6 +1,5 @@
 """The Getis-Ord Gi* statistic of cells, and the study area that it is measured in."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -13,18 +12,17 @@ from wakeline.geo.index import FenceIndex
 from wakeline.geo.paths import single_parts
 from wakeline.geo.shapes import Shapes
 from wakeline.geo.space import chord, in_space
+from wakeline.tools.batch.cell_limits import CellLimits
 
 Correction = Literal["fdr", "bonferroni", "none"]
-# Refuses a number of cells that is too large.
-CheckCount = Callable[[float], None]
 
 # In spacings: reaches the cells that share an edge or a corner.
 ADJACENT = 1.5
 # In spacings: half of the widest gap between occupied cells that is part of the study area.
-_BRIDGED = 5.1
+BRIDGED = 5.1
 
 
-def enclosed_area(grid: Grid, occupied: Ints, check: CheckCount) -> Ints:
+def enclosed_area(grid: Grid, occupied: Ints, limits: CellLimits) -> Ints:
     """The occupied cells and the gaps between them, in order: their morphological closing.
 
     A rim of empty cells would make all that it surrounds look hot, and so would the empty ground
@@ -32,8 +30,8 @@ def enclosed_area(grid: Grid, occupied: Ints, check: CheckCount) -> Ints:
     """
     from scipy.spatial import KDTree
 
-    reach = _BRIDGED * grid.spacing
-    check(covered_count(grid, *grid.centres(occupied), reach))
+    reach, centres = BRIDGED * grid.spacing, grid.centres(occupied)
+    limits.check(lambda each, _: covered_count(each, *centres, BRIDGED * each.spacing))
     grown = grid.around(occupied, reach)
     outside = np.setdiff1d(grid.around(grown, ADJACENT * grid.spacing), grown, assume_unique=True)
     rim = KDTree(in_space(*grid.centres(outside)))
@@ -41,10 +39,10 @@ def enclosed_area(grid: Grid, occupied: Ints, check: CheckCount) -> Ints:
     return np.union1d(occupied, grown[np.isinf(depth)])
 
 
-def area_within(grid: Grid, polygons: Shapes, check: CheckCount) -> Ints:
+def area_within(grid: Grid, polygons: Shapes, limits: CellLimits) -> Ints:
     """The cells whose centres lie in any of the polygons, in order."""
     boxes = shapely.bounds(single_parts(outlines(polygons))[0])
-    check(grid.count_in_boxes(boxes))
+    limits.check(lambda each, _: each.count_in_boxes(boxes))
     index, found = FenceIndex(polygons), [np.empty(0, np.int64)]
     for box in boxes:
         for cells in grid.in_box(*box):

@@ -19,7 +19,6 @@ from wakeline.tools.batch.time_steps import SteppingTool
 
 CELL: Mapping[str, pl.DataType] = {"cell": pl.String()}
 
-MOST_CELLS = 10_000_000
 SQUARE_SIZES = (1.0, 1_000_000.0)
 # How many cells away a kernel or a neighbourhood may reach.
 _LONGEST_REACH = 50
@@ -57,14 +56,6 @@ class GriddingTool(SteppingTool, ABC):
             return Squares(self.square)
         hint = f"Add `h3: 8` or `square: 500 m`{alternative}."
         raise ConfigError("This step needs to know which cells to use.", hint=hint)
-
-    def check_cell_count(self, count: float) -> None:
-        if count > MOST_CELLS:
-            raise ConfigError(
-                f"This would make about {count:,.0f} cells, and the limit is {MOST_CELLS:,}.",
-                "square" if self.h3 is None else "h3",
-                hint="Use larger cells, a smaller area or fewer steps of time.",
-            )
 
 
 def polygons_named(name: str | None) -> list[Reference]:

@@ -103,7 +103,13 @@ class Tally:
         # With no key at all, this gives the one row its height.
         return new_rows.make(pl.DataFrame(columns or {COUNT: groups[COUNT]}), added)
 
-    def operator(self, new_rows: NewRows, keep: Frames, finish: Frames) -> GatherOperator:
+    def operator(
+        self,
+        new_rows: NewRows,
+        keep: Frames,
+        finish: Frames,
+        vet: Callable[[pl.DataFrame], None] | None = None,
+    ) -> GatherOperator:
         """`finish` is given one row a group."""
         return GatherOperator(
             new_rows.schema,
@@ -112,4 +118,5 @@ class Tally:
             lambda partials: finish(self.merge(partials)),
             order=self.by,
             shrink=self.merge,
+            vet=vet,
         )

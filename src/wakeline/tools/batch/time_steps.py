@@ -12,7 +12,7 @@ from pydantic import field_validator
 from wakeline.core.kernel import Ints, ints
 from wakeline.core.reading import TimeZone
 from wakeline.core.tool import BatchTool
-from wakeline.core.units import DAY, PositiveDuration
+from wakeline.core.units import DAY, SECOND, PositiveDuration
 from wakeline.tools.parts.results import ComputingTool
 
 # Days are numbered from 1 January 1970.
@@ -66,6 +66,8 @@ class SteppingTool(ComputingTool, BatchTool, ABC):
     @field_validator("every")
     @classmethod
     def _fits_days(cls, every: int | None) -> int | None:
+        if every and every < SECOND:
+            raise ValueError("Steps this short would be billions of bins. Use 1 s or more.")
         if every and every > DAY and every % DAY:
             raise ValueError("A step of over 24 h must be a whole number of days.")
         return every
