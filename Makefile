@@ -9,7 +9,7 @@ NODE_MODULES = console/node_modules/.package-lock.json
 # With the folders, so that a file that is deleted counts as a change.
 CONSOLE_SOURCES = $(wildcard console/*.*) $(shell find console/src ! -name schema.d.ts)
 
-.PHONY: demo install console console-types test lint reference benchmark constraints
+.PHONY: demo install console console-types test lint reference fuzz benchmark constraints
 
 install: .venv/.installed
 	-@$(MAKE) --silent console
@@ -37,6 +37,9 @@ lint: .venv/.developing console-types
 
 reference: .venv/.developing
 	$(BIN)/python docs/make_reference.py
+
+fuzz: .venv/.developing
+	$(BIN)/python -m tests.fuzz --seconds $(or $(EACH),10)
 
 benchmark: .venv/.developing $(CONSOLE)
 	$(INSTALL) --group bench
