@@ -72,12 +72,12 @@ def large_requests(command: Command, rows: int = 2_000_000) -> Throughput:
     return _over_http(command, rows, 10_000, 1)
 
 
-def single_rows(command: Command, rows: int = 50_000) -> Throughput:
+def single_rows(command: Command, rows: int = 20_000) -> Throughput:
     """One row a request, on 50 connections."""
     return _over_http(command, rows, 1, 50)
 
 
-def mqtt(command: Command, rows: int = 100_000) -> Throughput:
+def mqtt(command: Command, rows: int = 50_000) -> Throughput:
     """A backlog of one row a message, at QoS 1."""
     from tests.brokers import Mosquitto
 
@@ -89,7 +89,7 @@ def mqtt(command: Command, rows: int = 100_000) -> Throughput:
             return _from_backlog(job, wakeline, lambda part: broker.send("fleet", job.lines[part]))
 
 
-def kafka(command: Command, rows: int = 500_000) -> Throughput:
+def kafka(command: Command, rows: int = 300_000) -> Throughput:
     """A backlog of one row a message, in librdkafka's own test cluster."""
     from tests.brokers import MockKafka
 
@@ -103,13 +103,13 @@ def kafka(command: Command, rows: int = 500_000) -> Throughput:
             )
 
 
-def to_webhook(command: Command, seconds: int = 30) -> Latency:
+def to_webhook(command: Command, seconds: int = 15) -> Latency:
     """10,000 rows a second in requests of 100, each sent on time whatever became of the last."""
     with prepared(10_000 * seconds) as job:
         return asyncio.run(_to_webhook(job, command, 100, 0.01))
 
 
-def idle(command: Command, seconds: int = 30) -> Idle:
+def idle(command: Command, seconds: int = 15) -> Idle:
     """All processes, once rows have stopped coming."""
     with prepared(0) as job, running(job, command) as wakeline:
         _warm_up(job, wakeline)

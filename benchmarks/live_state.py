@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -37,6 +38,30 @@ FIELDS = {"id": "text", "t": "time", "lon": "float", "lat": "float"}
 FEED = {"type": "http", "track": "id", "time": "t", "x": "lon", "y": "lat", "fields": FIELDS}
 # The fields that the motion step computes: those of the standard job, or all 21.
 MOTION = {"speed": ["speed_mps"], "all": []}
+
+
+class Held(NamedTuple):
+    """Rows that `delay` holds on disk and then releases."""
+
+    rows: int
+    seconds: float
+    peak_mb: float
+
+
+class Steps(NamedTuple):
+    """Committed steps of 1,000 rows."""
+
+    tracks: int
+    # A key of MOTION.
+    fields: str
+    mean_ms: float
+    most_ms: float
+    peak_mb: float
+
+
+class Figures(NamedTuple):
+    held: Held
+    steps: list[Steps]
 
 
 class Fleet(Stream):
@@ -122,23 +147,25 @@ def follow(tracks: int, fields: str) -> str:
     return f"{statistics.fmean(seconds) * 1000} {max(seconds) * 1000}"
 
 
+def figures(held_rows: int = 10_000_000, tracks: int = 1_000_000) -> Figures:
+    held = measure(__file__, "delay", held_rows)
+    measure(__file__, "follow", 1_000, "speed")  # compiles the kernels
+    steps = []
+    for fields in MOTION:
+        for count in (1_000, tracks):
+            cost = measure(__file__, "follow", count, fields)
+            steps.append(Steps(count, fields, *map(float, cost.output.split()), cost.peak_mb))
+    return Figures(Held(held_rows, held.seconds, held.peak_mb), steps)
+
+
 def main() -> None:
     if len(sys.argv) > 1:
         print({"delay": delay, "follow": follow}[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:]))
         return
-    held = measure(__file__, "delay", 10_000_000)
-    print(f"10,000,000 rows held and released: {held.seconds:.0f} s, {held.peak_mb:,.0f} MB")
-    measure(__file__, "follow", 1_000, "speed")  # compiles the kernels
-    for fields in MOTION:
-        means = []
-        for tracks in (1_000, 1_000_000):
-            cost = measure(__file__, "follow", tracks, fields)
-            mean, longest = map(float, cost.output.split())
-            means.append(mean)
-            print(
-                f"{tracks:,} tracks, {fields}: {mean:.1f} ms a step ({mean / means[0]:.1f} x), "
-                f"{longest:.0f} ms at most, {cost.peak_mb:,.0f} MB"
-            )
+    held, steps = figures()
+    print("{:,} rows held and released: {:.0f} s, {:,.0f} MB".format(*held))
+    for each in steps:
+        print("{:,} tracks, {}: {:.1f} ms a step, {:.0f} ms at most, {:,.0f} MB".format(*each))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class RowStore:
         # The null row, and then the log.
         self._rows = self.null_row
         # For each chunk of the log, the positions at which its rows were put.
-        self._chunks: list[NDArray[np.uint32]] = []
+        self._chunks: list[Indexes] = []
         self._start = self._end = self._in_use = 0
         self._where: Ints = np.zeros(0, np.int64)
 
@@ -70,7 +70,7 @@ class RowStore:
             self._where[positions] = np.arange(self._end, self._end + rows.height)
             self._end += rows.height
             self._rows = self._rows.vstack(rows.rechunk())
-            self._chunks.append(positions.astype(np.uint32))
+            self._chunks.append(positions.astype(np.int32))
 
     def _cut_start(self) -> None:
         positions, start = self._chunks.pop(0), self._start
