@@ -37,7 +37,8 @@ def _explained(problems: list[ErrorDetails], model: type[BaseModel], data: Any) 
         known = _keys_at(model, problem["loc"][:-1])
         return ConfigError(f"There is no setting '{name}'.", *key, hint=suggest(name, known))
     if kind == "missing":
-        return ConfigError(f"The setting '{problem['loc'][-1]}' is missing.", *key)
+        missing = problem["loc"][-1]
+        return ConfigError(f"The setting '{missing}' is missing.", *key, missing)
     if kind == "value_error":
         return ConfigError(str(problem["ctx"]["error"]), *key)
     alternatives = [each for each in problems if _written_part(each["loc"], data) == key]
