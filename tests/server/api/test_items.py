@@ -37,6 +37,25 @@ def test_of_edits_of_one_version_only_one_is_saved(api, server):
     refusal(put(api, "feeds/vans", VANS, create=True), 409)
 
 
+def test_a_pasted_sample_goes_when_no_item_names_it(api, server):
+    def with_sample(name):
+        ok(api.put(f"/api/data/samples/{name}?replace=true", content=json.dumps(DRIVE)))
+        return {**VANS, "sample": f"../data/samples/{name}"}
+
+    def kept():
+        return {file.name for file in (server.folder / "data/samples").iterdir()}
+
+    for name in ("vans", "copy"):
+        ok(put(api, f"feeds/{name}", with_sample("pasted-1.sample")))
+    ok(put(api, "feeds/vans", with_sample("own.json")))
+    assert kept() == {"pasted-1.sample", "own.json"}
+    ok(put(api, "feeds/copy", with_sample("pasted-2.sample")))
+    assert kept() == {"pasted-2.sample", "own.json"}
+    for name in ("vans", "copy"):
+        ok(api.delete(f"/api/feeds/{name}"))
+    assert kept() == {"own.json"}
+
+
 def test_an_edit_on_disk_is_not_overwritten(api, server):
     version = ok(put(api, "feeds/vans", VANS))["version"]
     write_items(server.folder, feeds={"vans": COMMENTED})

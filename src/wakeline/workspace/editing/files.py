@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from wakeline.analytic.undelivered import Choice, listing
 from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError, suggest
-from wakeline.core.folders import ENDINGS, Kind, item_files
+from wakeline.core.folders import DATA, ENDINGS, KINDS, Kind, item_files
 from wakeline.workspace.atomic import explained, replacing
 from wakeline.workspace.editing.checking import check
 from wakeline.workspace.editing.credentials import masked_lines
@@ -25,6 +25,8 @@ CHANGING = RLock()
 
 _NAME = re.compile(r"\w[\w .-]*(?<![ .])")
 _LONGEST_NAME_BYTES = 100
+# As the console names them.
+_PASTED_SAMPLE = re.compile(rb"\.\./data/samples/(pasted-[0-9a-z]+\.sample)")
 
 
 class Shown(NamedTuple):
@@ -80,7 +82,7 @@ def save(
         raise problems[0]
     with CHANGING:
         _check_unchanged(path, version, must_be_new=must_be_new)
-        is_new = not path.exists()
+        is_new, before = not path.exists(), _content(path)
         if is_new and kind != "analytics":
             other: Kind = "sources" if kind == "feeds" else "feeds"
             if name in item_files(workspace.root, other):
@@ -98,6 +100,7 @@ def save(
         with explained(path), replacing(path.resolve()) as stream:
             stream.write(file.text.encode())
         workspace.reload()
+        _drop_samples(workspace.root, before)
     return is_new
 
 
@@ -120,10 +123,21 @@ def delete(
         ):
             message = f"'{name}' has rows that are not delivered yet."
             raise ConflictError(message, "discard", hint="Send `?discard=true` to lose them.")
+        before = _content(path)
         with explained(path):
             for ending in ENDINGS:
                 path.with_name(name + ending).unlink(missing_ok=True)
         workspace.forget(kind, name)
+        _drop_samples(workspace.root, before)
+
+
+def _drop_samples(root: Path, before: bytes) -> None:
+    """Delete the pasted samples that an item's earlier text named, if no item names them now."""
+    for name in _PASTED_SAMPLE.findall(before):
+        items = (path for kind in KINDS for path in item_files(root, kind).values())
+        if not any(name in _content(path) for path in items):
+            with suppress(OSError):
+                (root / DATA / "samples" / name.decode()).unlink()
 
 
 def _path(workspace: Workspace, kind: Kind, name: str) -> Path:
