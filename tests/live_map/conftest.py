@@ -9,9 +9,10 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workspace")
     write_fences(folder, "zones")
     kept = {"type": "layer", "from": "logged", "name": "kept"}
+    sightings = {"type": "http", "x": "lon", "y": "lat", "fields": {"id": {"rename": "note"}}}
     write_items(
         folder,
-        feeds={"vans": FEED, "logged": FEED},
+        feeds={"vans": FEED, "logged": FEED, "sightings": sightings},
         sources={"zones": ZONES},
         analytics={"alerts": {**ALERTS, "outputs": {"kept": kept}}},
     )

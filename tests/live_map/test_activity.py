@@ -90,6 +90,23 @@ def test_each_kind_of_step_raises_its_events(recorded):
     ]
 
 
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ("entered(zones)", [("enter", 1), ("enter", 4)]),
+        ("v = 0 AND (exited(zones))", [("exit", 3)]),
+        ("v = 0 AND entered(zones) OR exited(zones)", [("cross", 1), ("cross", 3)]),
+        ("entered(zones) OR v = 1", []),
+        ("NOT entered(zones)", []),
+    ],
+)
+def test_a_condition_raises_events_if_it_passes_only_moves(recorded, where, expected):
+    run = recorded({"moves": {"tool": "filter_by_expression", "where": where}}, ZONES)
+    run.send(van(0, v=1), van(1, IN_SQUARE, v=0), van(2, IN_SQUARE, v=1))
+    run.send(van(3, v=0), van(4, IN_SQUARE, v=1))
+    assert run.events("fence", "event", seconds("time")) == [("zones", *each) for each in expected]
+
+
 @pytest.mark.parametrize("emit", ["incidents", "changes", "all"])
 def test_open_incidents_are_those_of_a_row_by_row_reading(recorded, emit):
     run, dice, expected = recorded({"fast": {**FAST, "emit": emit}}), random.Random(1), {}

@@ -33,6 +33,14 @@ def test_headings_agree_with_the_geodesic_across_the_antimeridian(server):
     assert news(server, cursor)[0]["heading"] == [None, heading]
 
 
+def test_a_feed_with_no_track_id_shows_the_latest_row_of_each_place(server):
+    rows = [row("a", 0, 7.5), row("b", 1, 8), row("c", 2, 7.5), row("d", 3, None, None)]
+    send(server, *rows, feed="sightings")
+    (found,) = (each for each in get(server, "live/tracks")["feeds"] if not each["has_ids"])
+    assert (found["feed"], found["count"], set(found["x"])) == ("sightings", 2, {7.5, 8})
+    assert get(server, "live/track", feed="sightings", track="7.5, 50.005")["fields"]["note"] == "c"
+
+
 def test_a_track_has_the_fields_of_its_latest_row(server):
     send(server, row("a/b c", 9, None, None, job="<b>new</b>"), row("a/b c", 1, 22, job="old"))
     assert get(server, "live/track", feed="vans", track="a/b c")["fields"]["job"] == "<b>new</b>"

@@ -9,9 +9,9 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
 from wakeline.expr.bounds import span_of
-from wakeline.expr.lookups import Lookup, RunTimes
+from wakeline.expr.lookups import Lookup, Place, RunTimes
 from wakeline.expr.translate import to_condition, to_value
-from wakeline.expr.tree import Node, as_holding, lookups_in
+from wakeline.expr.tree import Node, as_holding, lookups_in, moves_in
 
 
 class Expression:
@@ -42,6 +42,10 @@ class Expression:
     def lookups(self, holding: bool = False) -> tuple[Lookup, ...]:
         """The columns that the caller must add to the rows, each once, in order of use."""
         return tuple(dict.fromkeys(lookups_in(self._read(holding))))
+
+    def moves(self) -> list[Place]:
+        """A row that meets it has made one of these. None, if it need not have moved."""
+        return moves_in(self._tree)
 
     def value(self, schema: Schema, times: RunTimes | None = None) -> pl.Expr:
         """One value for each row."""

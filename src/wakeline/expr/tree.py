@@ -34,6 +34,18 @@ def lookups_in(node: Node) -> Iterator[Lookup]:
             yield from lookups_in(argument)
 
 
+def moves_in(node: Node) -> list[Place]:
+    """Arrivals and departures, of which a row must make one for a condition to hold."""
+    match node:
+        case Place(relation="enter" | "exit"):
+            return [node]
+        case Call("AND", parts):
+            return next(filter(None, map(moves_in, parts)), [])
+        case Call("OR", parts) if all(found := [moves_in(part) for part in parts]):
+            return [move for each in found for move in each]
+    return []
+
+
 def as_holding(node: Node) -> Node:
     """Read each arrival and departure as the state that it leads to."""
     match node:

@@ -50,6 +50,8 @@ class FeedTracks(Path):
     """Whether they replace all that was sent before."""
     count: int
     """How many tracks the feed has now."""
+    has_ids: bool
+    """False for a feed with no track id. Each of its places then counts as a track."""
     track: list[str]
     heading: list[int | None]
     """Degrees from north; null until the track has moved."""
@@ -71,11 +73,12 @@ class LiveEvent(Raised):
     feeds: list[str]
     """Where the track may come from."""
     kind: EventKind
-    event: Literal["enter", "exit", "found", "lost", "dwell", "started", "ended"]
+    event: Literal["enter", "exit", "cross", "found", "lost", "dwell", "started", "ended"]
+    """`cross` comes from a condition that passes both entering and leaving."""
     cause: str | None
     time: datetime
     fence: str | None
-    """Its name. Of an `enter` or `exit` filter, the name of all its fences' source."""
+    """Its name. Of a filter for entering or leaving, the name of its fences' source."""
     duration_s: float | None
     x: float | None
     y: float | None
@@ -126,8 +129,8 @@ def get_tracks(overview: CurrentOverview, cursor: Cursor = "") -> TrackNews:
     """Where each feed's tracks are and have just been. With a cursor, only what is new."""
     news, cursor = overview.news(cursor)
     feeds = [
-        FeedTracks(feed=name, is_whole=is_whole, count=count, **_lists(positions))
-        for name, is_whole, count, positions in news
+        FeedTracks(feed=name, is_whole=is_whole, count=count, has_ids=has_ids, **_lists(positions))
+        for name, is_whole, count, has_ids, positions in news
     ]
     return TrackNews(cursor=cursor, feeds=feeds)
 

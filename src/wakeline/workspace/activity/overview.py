@@ -28,6 +28,7 @@ class FeedNews(NamedTuple):
     # Whether the positions replace all that the watcher has.
     is_whole: bool
     tracks: int
+    has_ids: bool
     positions: pl.DataFrame
 
 
@@ -55,8 +56,8 @@ class Overview:
             known = {name: self._current(name) for name in self._workspace.feed_names()}
             self._tracks = {name: tracks for name, tracks in known.items() if tracks}
             news = [
-                FeedNews(name, after < each.first_version, each.count, each.positions(after))
-                for name, each in self._tracks.items()
+                FeedNews(name, after < it.first_version, it.count, it.has_ids, it.positions(after))
+                for name, it in self._tracks.items()
             ]
             return news, f"{self._life}.{self._version}"
 

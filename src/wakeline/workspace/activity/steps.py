@@ -13,6 +13,7 @@ from wakeline.core.frames import frame_of
 from wakeline.core.schema import as_text
 from wakeline.core.tool import Tool
 from wakeline.core.units import SECOND
+from wakeline.tools.filter_by_expression import FilterByExpression
 from wakeline.tools.filter_by_geometry import FilterByGeometry
 from wakeline.tools.parts.matcher import MOVES
 from wakeline.workspace.activity.logs import EVENTS
@@ -43,8 +44,8 @@ class Watched:
         """Put together from whole columns, since alerts wait for this and queries take longer."""
         told: dict[str, pl.Series | str] = {"step": self.name, "kind": self.kind}
         copied = {"track": TRACK, "raised": NOW, "x": X, "y": Y, "time": self.field("event_time")}
-        if isinstance(self.tool, FilterByGeometry):
-            told |= {"event": self.tool.relation, "fence": self.tool.with_}
+        if move := _move_of(self.tool):
+            told["event"], told["fence"] = move
             copied["time"] = TIME
         elif self.kind == "fence":
             told["fence"] = self._fence_names(rows)
@@ -106,7 +107,15 @@ def watched_steps(definition: Definition, wiring: Wiring) -> list[Watched]:
     return [Watched(n, definition.steps[n], kind, shown(n)) for n, kind in kinds.items() if kind]
 
 
-def _kind_of(tool: Tool) -> EventKind | None:
+def _move_of(tool: Tool) -> tuple[str, str] | None:
+    """Of a filter that passes only rows that enter or leave: the event, and the fences' source."""
     if isinstance(tool, FilterByGeometry) and tool.relation in MOVES:
-        return "fence"
-    return _KINDS.get(tool.kind)
+        return tool.relation, tool.with_
+    if isinstance(tool, FilterByExpression) and (moves := tool.where.moves()):
+        first, *others = {move.relation for move in moves}
+        return "cross" if others else first, " or ".join(sorted({move.fences for move in moves}))
+    return None
+
+
+def _kind_of(tool: Tool) -> EventKind | None:
+    return "fence" if _move_of(tool) else _KINDS.get(tool.kind)

@@ -37,6 +37,8 @@ class Tracks:
         # Each track's latest row, with or without a position.
         self._rows = pl.DataFrame(schema={TRACK: pl.String(), TIME: pl.Int64()})
         self._cursor = feed.last
+        # Without track ids, each place counts as a track.
+        self.has_ids = True
         if batches := list(_lately(feed)):
             self._add(pl.concat(reversed(batches), how="diagonal_relaxed"), version)
 
@@ -61,7 +63,10 @@ class Tracks:
         return self._rows.filter(pl.col(TRACK) == track)
 
     def _add(self, rows: pl.DataFrame, version: int) -> None:
-        if rows.is_empty() or TRACK not in rows or TIME not in rows:
+        if rows.is_empty() or TIME not in rows or not (TRACK in rows or X in rows):
+            return
+        self.has_ids = TRACK in rows
+        if not self.has_ids and (rows := _by_place(rows)).is_empty():
             return
         # A replay's rows are never late. Its time goes back only when it starts again.
         clock = pl.lit(0, pl.Int64) if isinstance(self._settings, Recording) else pl.col(TIME)
@@ -77,6 +82,11 @@ class Tracks:
             positions = positions.filter(pl.col("track").is_in(latest[TRACK].implode()))
         trail = min(max(_MOST_POSITIONS // latest.height, 1), _LONGEST_TRAIL)
         self._rows, self._positions = latest, _trails(positions, trail)
+
+
+def _by_place(rows: pl.DataFrame) -> pl.DataFrame:
+    place = pl.format("{}, {}", pl.col(X).round(6), pl.col(Y).round(6))
+    return rows.drop_nulls([X, Y]).with_columns(place.alias(TRACK))
 
 
 def _lately(feed: HostedFeed) -> Iterator[pl.DataFrame]:
