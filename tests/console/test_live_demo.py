@@ -9,12 +9,9 @@ from tests.browser import watched_page
 from tests.serving import eventually
 
 
-def has_succeeded(client, analytic):
-    runs = f"/api/analytics/{analytic}/runs"
-    states = {each["state"] for each in client.get(runs).json()}
-    if not states & {"running", "succeeded"}:
-        client.post(runs, json={})
-    return "succeeded" in states
+def ended_runs(client, analytic):
+    runs = client.get(f"/api/analytics/{analytic}/runs").json()
+    return {each["state"] for each in runs} & {"succeeded", "failed"}
 
 
 def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_path):
@@ -32,12 +29,11 @@ def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_p
                 expect(page.get_by_role("button", name="Edit Depot")).to_be_visible()
 
             with httpx.Client(base_url=origin, params=address.params, trust_env=False) as client:
-                eventually(lambda: client.get("/api/layers/van_history").json().get("rows"))
-                eventually(lambda: has_succeeded(client, "busy_places"), "a run")
+                assert eventually(lambda: ended_runs(client, "busy_places")) == {"succeeded"}
                 items = client.get("/api/status").json()["items"]
                 assert [each["problem"] for each in items] == [None] * 5
             public = f"{origin}/ogc/collections/vans_public"
-            assert httpx.get(public, trust_env=False).status_code == 200
+            eventually(lambda: httpx.get(public, trust_env=False).status_code == 200)
         finally:
             demo.terminate()
     assert demo.returncode == 0

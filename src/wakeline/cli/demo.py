@@ -25,7 +25,7 @@ def demo_command(
 ) -> None:
     """Serve a ready workspace with a simulated fleet. It needs no network."""
     from wakeline.server.serve import serve
-    from wakeline.workspace.demo import lay_out
+    from wakeline.workspace.demo import lay_out, make_first_run
 
     def greeting(url: str, workspace: "Workspace") -> str:
         print(
@@ -40,4 +40,4 @@ def demo_command(
     with ExitStack() as stack:
         root = folder or Path(stack.enter_context(TemporaryDirectory(prefix="wakeline-demo-")))
         lay_out(root)
-        serve(root, "127.0.0.1", port, greeting)
+        serve(root, "127.0.0.1", port, greeting, make_first_run)

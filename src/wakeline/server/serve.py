@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from threading import Event
 
 from wakeline.analytic.signals import stop_on_signal
 from wakeline.connectors.http import bound, url_of
@@ -21,8 +22,13 @@ def where_the_token_is(url: str, workspace: Workspace) -> str:
 
 
 def serve(
-    root: Path, host: str, port: int, greeting: Callable[[str, Workspace], str] = where_the_token_is
+    root: Path,
+    host: str,
+    port: int,
+    greeting: Callable[[str, Workspace], str] = where_the_token_is,
+    opening: Callable[[Workspace, Event], None] | None = None,
 ) -> None:
+    """`opening` is called once it serves, and must return when its event is set."""
     with closing(Workspace(root)) as workspace, bound(host, port) as sock, stop_on_signal() as stop:
         log = logging.getLogger("wakeline")
         log.setLevel(logging.INFO)
@@ -32,6 +38,8 @@ def serve(
         workspace.start()
         with serving(application(workspace), sock):
             print(greeting(url_of(host, sock), workspace), file=sys.stderr, flush=True)
+            if opening:
+                opening(workspace, stop)
             stop.wait()
 
 

@@ -1,12 +1,16 @@
 """A ready workspace that needs no network."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
+from threading import Event
 
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, WakelineError
 from wakeline.core.folders import STATE
+from wakeline.workspace.workspace import Workspace
 
 _FILES = Path(__file__).with_name("files")
+_SCHEDULED, _ITS_LAYER = "busy_places", "van_history"
 
 
 def lay_out(folder: Path) -> None:
@@ -23,3 +27,19 @@ def lay_out(folder: Path) -> None:
             shutil.copyfile(file, copy)
     except OSError as error:
         raise ConfigError(f"Cannot use '{folder}': {error.strerror}.") from None
+
+
+def make_first_run(workspace: Workspace, stop: Event) -> None:
+    """Run the scheduled analytic as soon as its layer is there. Any earlier, it would fail."""
+    if workspace.runs.list(_SCHEDULED, 1):
+        return
+    # The user may have changed it, or started it meanwhile.
+    with suppress(WakelineError):
+        workspace.stop_item("analytics", _SCHEDULED)
+        try:
+            while not workspace.layers.open(_ITS_LAYER):
+                if stop.wait(0.5):
+                    return
+        finally:
+            workspace.start_item("analytics", _SCHEDULED)
+        workspace.run_now(_SCHEDULED)

@@ -1,5 +1,5 @@
-# Layers are rows that Wakeline stores, and serves to ArcGIS and QGIS.
-summary: Where the vans are and have been, and a delayed copy for the public
+# Each step takes the rows of the one above it, unless it says `from`.
+summary: Speeding, the vans' paths, and a delayed copy for the public
 
 steps:
   motion:
@@ -12,10 +12,20 @@ steps:
     tool: calculate_field
     fields: {speed_kmh: round(speed_kmh), bearing_deg: round(bearing_deg)}
 
+  speeding:
+    tool: detect_incidents
+    open: speed_kmh > 60
+    close: speed_kmh < 55     # lower, so that a van near the limit is one incident and not many
+    confirm_after: 2 s
+    emit: changes             # one row as it starts, and one as it ends
+
   # The public sees where a van was, but neither where it is nor how fast it goes.
   delayed: {tool: delay, from: vans, by: 30 s}
 
+# Layers are rows that Wakeline stores, and serves to ArcGIS and QGIS.
 outputs:
+  speeding_log: {type: layer, from: speeding, name: speeding, retain: 7 d, summary: Speeding incidents}
+
   latest:
     type: layer
     from: rounded
