@@ -76,7 +76,7 @@ def test_a_partly_taken_batch_goes_on_where_it_stopped_also_after_a_restart(run,
 
 def test_a_long_queue_is_read_in_parts_and_its_room_given_back(run, out, monkeypatch):
     monkeypatch.setattr(queues, "_MOST_ROWS_A_PART", 700)
-    monkeypatch.setattr(queues, "_FREE_PAGES_KEPT", 40)
+    monkeypatch.setattr(queues, "_FREE_PAGES_KEPT", 10)
     out.fail(RunError("Down."))
     run.send(make_rows(range(20_000)))
     assert run.queue().read(0, 1000).rows.height == 1400
