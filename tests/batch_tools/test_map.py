@@ -75,6 +75,34 @@ def test_shapes_pan_and_zoom(page, tmp_path):
     assert colour_at(page, *in_ring) == BLUE
 
 
+def test_keys_work_at_once_and_after_a_button(page, tmp_path):
+    page.goto(write(tmp_path, MIXED).as_uri())
+    page.keyboard.press("+")
+    expect(page.locator("#scale")).to_have_text("10 km")
+    page.get_by_label("Show all").click()
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("ArrowUp")
+    assert colour_at(page, MIDDLE[0] + 20, 680) == GROUND
+    assert colour_at(page, MIDDLE[0] + 20, 480) == BLUE
+    page.locator("#map").press("Enter")
+    expect(page.locator("td")).to_have_text(["ring", "1.5"])
+    page.get_by_label("Colour by").press("-")
+    assert colour_at(page, MIDDLE[0] + 20, 680) == GROUND
+
+
+def test_a_pinch_zooms_about_the_fingers_and_picks_nothing(page, tmp_path):
+    page.goto(write(tmp_path, MIXED).as_uri())
+    browser, (left, top) = page.context.new_cdp_session(page), MIDDLE
+    for kind, apart in [("touchStart", 50), ("touchMove", 75), ("touchMove", 100), ("touchEnd", 0)]:
+        fingers = [{"x": left + side * apart, "y": top} for side in (-1, 1) if apart]
+        browser.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+    expect(page.locator("#scale")).to_have_text("10 km")
+    page.mouse.click(left + 150, 200, button="right")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    page.mouse.click(left, top - 4)
+    expect(page.locator("#place")).to_have_text("Row 3")
+
+
 def test_pop_ups_and_the_legend_keep_text_as_text(page, tmp_path):
     page.goto(write(tmp_path, MIXED, title=HOSTILE, colour_by="name").as_uri())
     expect(page.get_by_role("heading")).to_have_text(HOSTILE)

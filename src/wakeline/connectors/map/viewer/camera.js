@@ -54,6 +54,8 @@ function steer(camera, element, onPick) {
   const pointers = new Map();
   let travelled = 0;
   element.onpointerdown = (event) => {
+    // Another button may open a menu, which swallows its release.
+    if (event.button) return;
     element.setPointerCapture(event.pointerId);
     travelled = pointers.size ? Infinity : 0;
     pointers.set(event.pointerId, event);
@@ -66,8 +68,10 @@ function steer(camera, element, onPick) {
     const [right, down] = [event.x - before.x, event.y - before.y];
     travelled += Math.hypot(right, down);
     if (!other) return camera.pan(right, down);
+    // What lies midway between the fingers stays there.
     const apart = (one) => Math.hypot(one.x - other.x, one.y - other.y) || 1;
-    camera.zoom(apart(event) / apart(before), other.x, other.y);
+    camera.pan(right / 2, down / 2);
+    camera.zoom(apart(event) / apart(before), (event.x + other.x) / 2, (event.y + other.y) / 2);
   };
   element.onpointercancel = (event) => pointers.delete(event.pointerId);
   element.onpointerup = (event) => {
@@ -76,7 +80,8 @@ function steer(camera, element, onPick) {
   element.ondblclick = (event) => camera.zoom(2, event.x, event.y);
   element.addEventListener("wheel", (event) => {
     event.preventDefault();
-    const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
+    // A pinch on a trackpad comes as small turns of the wheel with Ctrl.
+    const pixels = event.deltaY * (event.deltaMode ? 30 : event.ctrlKey ? 3 : 1);
     camera.zoom(2 ** clamp(-pixels / 200, -1, 1), event.x, event.y);
   }, { passive: false });
   const keys = {
@@ -89,7 +94,10 @@ function steer(camera, element, onPick) {
     "-": () => camera.zoom(0.5),
     Enter: () => onPick(innerWidth / 2, innerHeight / 2),
   };
-  element.onkeydown = (event) => {
-    if (!event.ctrlKey && !event.metaKey) keys[event.key]?.();
-  };
+  // Keys work wherever the focus is, unless the browser or that control has a use for them.
+  addEventListener("keydown", (event) => {
+    const users = event.key === "Enter" ? "select, button, summary" : "select, #popup div";
+    const isTaken = event.ctrlKey || event.metaKey || event.altKey || event.target.closest(users);
+    if (!isTaken) keys[event.key]?.();
+  });
 }
