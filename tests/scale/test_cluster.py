@@ -56,6 +56,17 @@ def test_every_tool_by_track_and_no_row_but_the_rejected_reaches_the_client(
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def test_workers_work_out_the_results_that_a_step_looks_at(cluster, tmp_path, monkeypatch):
+    steps = {
+        "depots": {"tool": "find_point_clusters", "distance": "100 m", "emit": "hulls"},
+        "at_depots": {"tool": "aggregate_points", "with": "depots", "prefix": "van_"},
+    }
+    expected = run(tmp_path, SOURCE, steps)
+    monkeypatch.setattr(parquet, "to_records", lambda *_: pytest.fail("The client read rows."))
+    assert_same(on(cluster, tmp_path, steps), expected)
+    assert expected[1]["at_depots"].height == 3
+
+
 @pytest.mark.parametrize("names", [["near"], ["first_of_job"], ["renamed", "job_gaps"]], ids=str)
 def test_steps_that_need_all_tracks_run_on_one_worker(names, cluster, tmp_path, capsys):
     steps = {name: ACROSS_TRACKS[name] for name in names}

@@ -31,7 +31,7 @@ def run_to_end(setup: Setup) -> Counts:
 
 
 def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
-    plan = Plan(setup.definition, elsewhere=cluster.workers.spread if cluster else None)
+    plan = Plan(setup.definition, cluster=cluster)
     graph, counts, at_start = plan.graph({}), Counts(), plan.set_aside()
     rejected = setup.rejected
     writers: dict[str, Writer] = {REJECTED: rejected}
@@ -48,12 +48,8 @@ def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
                 with blaming(name):
                     writers[name] = _writer(setup, name, graph.schemas[origin])
                 on_failure.callback(writers[name].discard)
-        if cluster:
-            all_rejected = cluster.run(plan, graph, writers, counts)
-        else:
-            inputs, progress = plan.batch_inputs, setup.reporter.progress
-            all_rejected = run_batch(graph, inputs, writers, counts, plan.run_time, progress)
-        if all_rejected:
+        run = cluster.run if cluster else partial(run_batch, progress=setup.reporter.progress)
+        if all_rejected := run(graph, plan.batch_inputs, writers, counts, plan.run_time):
             _fail(rejected, "sources", all_rejected[0])
         if counts.rejected > at_start.dropped and counts.is_all_rejected:
             _fail(rejected)

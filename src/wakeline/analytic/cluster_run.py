@@ -1,12 +1,12 @@
 """`wakeline run --cluster`: what goes to the workers, and what stays with the client."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from wakeline.analytic.plan import Plan
 from wakeline.analytic.setup import Setup
 from wakeline.connectors.extras import require
 from wakeline.connectors.file import FileOutput
@@ -14,12 +14,12 @@ from wakeline.connectors.file.disk import writing
 from wakeline.connectors.file.staging import Staging
 from wakeline.connectors.file.storage import StorageOptions
 from wakeline.core.columns import TRACK
+from wakeline.core.connector import Pieces, Table
 from wakeline.core.errors import RunError, under
 from wakeline.core.location import Location
 from wakeline.core.operators import GatherOperator, OnceOperator, TrackOperator
 from wakeline.core.output import Writer
 from wakeline.core.room import SCRATCH, scratch_folder
-from wakeline.core.tool import Tool
 from wakeline.engine.batch import write
 from wakeline.engine.cluster.phases import SpreadRun
 from wakeline.engine.cluster.recipe import recipe_of
@@ -47,10 +47,10 @@ class Cluster:
             shared = Staging(parent, "shuffle")
         stack.callback(shared.remove)
         self._folder = shared.folder
-        self.workers = Workers(address)
-        stack.callback(self.workers.close)
-        self._threads = self.workers.count_threads()
-        self.workers.check_versions()
+        self._workers = Workers(address)
+        stack.callback(self._workers.close)
+        self._threads = self._workers.count_threads()
+        self._workers.check_versions()
         hint = f"Set {SCRATCH} to a folder that every machine has, under the same path."
         self._check_seen(shared.folder, parent, hint)
         for name, output in self.files.items():
@@ -59,22 +59,29 @@ class Cluster:
                     self._check_output(output.path)
 
     def run(
-        self, plan: Plan, graph: Graph, writers: Mapping[str, Writer], counts: Counts
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Table | Pieces],
+        writers: Mapping[str, Writer],
+        counts: Counts,
+        run_time: int,
     ) -> list[str]:
         """As `run_batch`. The rows of `files` wait for `publish`."""
-        tools, parts = plan.definition.steps, self._threads
-        if step := _needing_all_rows(graph, tools):
+        parts = self._threads
+        if step := _needing_all_rows(graph):
             log.info("'%s' needs the rows of all tracks, so one worker runs the steps.", step)
             parts = 1
-        built = {name: (tools[name], plan.contexts[name]) for name in graph.steps}
-        recipe = recipe_of(graph, built, plan.run_time, self._folder)
-        run = SpreadRun(recipe, self.workers.spread, parts, counts)
-        all_rejected = run.run(graph, plan.batch_inputs)
+        recipe = recipe_of(graph, run_time, self._folder)
+        run = SpreadRun(recipe, self.spread, parts, counts)
+        all_rejected = run.run(graph, inputs)
         self._runs = run.runs
         for name in writers:
             for rows in filter(len, merged(run.runs[name])):
                 write(writers, {name: rows})
         return all_rejected
+
+    def spread(self, jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+        return self._workers.spread(jobs)
 
     def publish(self, graph: Graph) -> None:
         outputs = {
@@ -82,7 +89,7 @@ class Cluster:
             for name, output in self.files.items()
         }
         runs = {name: self._runs[name] for name in outputs}
-        list(self.workers.spread([partial(write_outputs, outputs, runs)]))
+        list(self.spread([partial(write_outputs, outputs, runs)]))
 
     def _check_output(self, location: Location) -> None:
         """A worker would gladly write to the same path on a disk of its own."""
@@ -96,7 +103,7 @@ class Cluster:
             mark.remove()
 
     def _check_seen(self, mark: Path, folder: Path, hint: str) -> None:
-        if worker := self.workers.blind_to(mark):
+        if worker := self._workers.blind_to(mark):
             raise RunError(f"The worker {worker} does not see the folder '{folder}'.", hint=hint)
 
 
@@ -108,14 +115,14 @@ def _from_anywhere(output: FileOutput) -> FileOutput:
     return output.model_copy(update={"storage": storage})
 
 
-def _needing_all_rows(graph: Graph, tools: Mapping[str, Tool]) -> str | None:
+def _needing_all_rows(graph: Graph) -> str | None:
     """The first step that would be wrong if each part saw only its own tracks."""
     first = stages_of(graph)[0]
     gathers = {first.graph.outputs[name]: each for name, each in first.handed_on.items() if each}
     # The steps whose rows may have gone over to another track.
     regrouped: set[str] = set()
     for name, step in first.graph.steps.items():
-        tool, schema = tools[step_of(name)], first.graph.schemas[step.inputs[0]]
+        tool, schema = graph.built[step_of(name)][0], first.graph.schemas[step.inputs[0]]
         track = set(schema.keys.track)
         rekeys = isinstance(tool, CalculateField) and not track.isdisjoint(tool.fields)
         if rekeys or isinstance(tool, Python) or regrouped.intersection(step.inputs):

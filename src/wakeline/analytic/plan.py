@@ -1,7 +1,8 @@
 """Loads an analytic's sources and builds its graph. Whatever is wrong with it shows here."""
 
 from collections.abc import Iterable, Mapping, Set
-from typing import NoReturn
+from dataclasses import replace
+from typing import TYPE_CHECKING, NoReturn
 
 import polars as pl
 
@@ -10,7 +11,7 @@ from wakeline.analytic.references import References
 from wakeline.analytic.sources import Given, Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
-from wakeline.core.connector import Feed, Pieces, Spread, Table
+from wakeline.core.connector import Feed, Pieces, Table
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
 from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.receiving import ReceivingFeed
@@ -20,6 +21,9 @@ from wakeline.engine.batch import Collector, run_batch
 from wakeline.engine.graph import Graph, Step, stamped
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
 from wakeline.formats.rows import FeedReader
+
+if TYPE_CHECKING:
+    from wakeline.analytic.cluster_run import Cluster
 
 _SETTINGS_OF: Mapping[Key, str] = {
     "track": "`track`",
@@ -36,18 +40,17 @@ class Plan:
         with_recordings: bool = True,
         given: Mapping[str, Given] | None = None,
         is_glance: bool = False,
-        elsewhere: Spread | None = None,
+        cluster: "Cluster | None" = None,
     ) -> None:
-        """`given` stands in for some sources' rows. The last two are as in `Wanted`."""
+        """`given` stands in for some sources' rows. `is_glance` is as in `Wanted`."""
         self.definition = definition
         self.wiring = Wiring(definition)
         self.run_time = definition.occasion.run_time
+        self._cluster, elsewhere = cluster, cluster.spread if cluster else None
         self.sources = Sources(definition, self.wiring, is_glance=is_glance, elsewhere=elsewhere)
         self.sources.open(definition.inputs if with_recordings else definition.sources, given or {})
         # By source and recording, those that are loaded whole.
         self.tables = self.sources.tables
-        # By step, all that its tool was last built from.
-        self.contexts: dict[str, Context] = {}
         self._looked_up: dict[str, Table] = {}
         self._set_aside: dict[str, pl.DataFrame] = {}
         self._references = References(definition, self.wiring, self.sources)
@@ -76,12 +79,13 @@ class Plan:
         """A new graph, of all that can be built from the sources and these feeds."""
         live = self.definition.is_live
         try:
-            schemas, steps = self._build(self.flowing, feeds, live=live)
+            graph = self._build(self.flowing, feeds, live=live)
         except NoSuchFieldError as error:
             if any(isinstance(feed, ReceivingFeed) for feed in self.definition.feeds.values()):
                 unsent = "If a feed has yet to send it, list it under that feed's `fields`."
                 error.hint = f"{error.hint} {unsent}".strip()
             raise
+        schemas = graph.schemas
         outputs = {name: each for name, each in self.wiring.outputs.items() if each in schemas}
         for name, origin in outputs.items():
             with under("outputs", name):
@@ -91,7 +95,7 @@ class Plan:
 
             with under("outputs", name):
                 self.definition.outputs[name].check(ALARM_SCHEMA, live=True)
-        return Graph(schemas, steps, outputs)
+        return replace(graph, outputs=outputs)
 
     def schema_of(self, name: str) -> Schema:
         """Of a source, or of a step that only sources feed."""
@@ -116,10 +120,9 @@ class Plan:
     def load(self, name: str) -> Table:
         return self.sources.load(name)
 
-    def _build(
-        self, names: Set[str], feeds: Mapping[str, Schema], *, live: bool
-    ) -> tuple[dict[str, Schema], dict[str, Step]]:
-        definition, steps = self.definition, {}
+    def _build(self, names: Set[str], feeds: Mapping[str, Schema], *, live: bool) -> Graph:
+        """With no outputs yet."""
+        definition, steps, built = self.definition, {}, {}
         inputs = {name: self.sources.schema(name) for name in definition.sources} | dict(feeds)
         schemas = {name: stamped(schema) for name, schema in inputs.items() if name in names}
         for name in self.wiring.order:
@@ -136,11 +139,10 @@ class Plan:
                 context = Context(known, referenced, live, definition.folder, definition.occasion)
                 operators = tool.build(context)
                 self._vet(name, operators[-1])
-            if names is self.flowing:
-                self.contexts[name] = context
+            built[name] = tool, context
             steps[name] = Step(list(known), operators, self._grace(name))
             schemas[name] = stamped(operators[-1].schema)
-        return schemas, steps
+        return Graph(schemas, steps, {}, built)
 
     def _vet(self, step: str, operator: Operator) -> None:
         """Before the run, if the sources show what rows will come. The engine does it later."""
@@ -175,20 +177,20 @@ class Plan:
         if name not in self._looked_up:
             above = self._references.needed_for([name])
             inputs = {n: self.sources.rows(n) for n in self.definition.sources if n in above}
-            origins = self.wiring.origins(name)
-            if len(origins) == 1 and not self._references.is_gathered(name):
+            origins, is_gathered = self.wiring.origins(name), self._references.is_gathered(name)
+            if len(origins) == 1 and not is_gathered:
                 inputs |= {each: _numbered(self.sources.whole(each)) for each in origins}
-            schemas, steps = self._build(
-                above, {n: each.schema for n, each in inputs.items()}, live=False
-            )
-            rows, rejects = Collector(schemas[name].empty()), Collector(REJECTED_SCHEMA.empty())
-            graph = Graph(schemas, steps, {name: name})
-            run_batch(graph, inputs, {name: rows, REJECTED: rejects}, Counts(), self.run_time)
+            graph = self._build(above, {n: each.schema for n, each in inputs.items()}, live=False)
+            graph, schema = replace(graph, outputs={name: name}), graph.schemas[name]
+            rows, rejects = Collector(schema.empty()), Collector(REJECTED_SCHEMA.empty())
+            # A batch tool's few results may come of more rows than this machine should read.
+            run = self._cluster.run if self._cluster and is_gathered else run_batch
+            run(graph, inputs, {name: rows, REJECTED: rejects}, Counts(), self.run_time)
             # Each is set aside once, however many look-ups and flows its rows are part of.
             for (origin,), rejected in rejects.take().group_by("from", maintain_order=True):
                 if origin not in self.flowing:
                     self._set_aside[str(origin)] = rejected
-            self._looked_up[name] = Table(rows.take(), schemas[name])
+            self._looked_up[name] = Table(rows.take(), schema)
         return self._looked_up[name]
 
 

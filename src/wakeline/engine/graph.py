@@ -1,7 +1,7 @@
 """An analytic as the engine sees it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import polars as pl
@@ -9,6 +9,7 @@ import polars as pl
 from wakeline.core.columns import STAMPS
 from wakeline.core.operators import HoldOperator, Operator, RowOperator, TrackOperator
 from wakeline.core.schema import Schema
+from wakeline.core.tool import Context, Tool
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Graph:
     steps: Mapping[str, Step]
     # By output, the input or step that it takes.
     outputs: Mapping[str, str]
+    # By step, all that another process needs to build it again.
+    built: Mapping[str, tuple[Tool, Context]] = field(default_factory=dict)
 
     def inputs_of(self, name: str) -> set[str]:
         """The feeds and sources whose rows reach a step."""

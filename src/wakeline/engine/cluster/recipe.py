@@ -50,11 +50,9 @@ class Recipe:
         return Graph(self.schemas, steps, self.outputs)
 
 
-def recipe_of(
-    graph: Graph, built: Mapping[str, tuple[Tool, Context]], run_time: int, folder: Path
-) -> Recipe:
+def recipe_of(graph: Graph, run_time: int, folder: Path) -> Recipe:
     steps, looked_up = {}, {}
-    for name, (tool, context) in built.items():
+    for name, (tool, context) in graph.built.items():
         emptied = {}
         for key, each in context.referenced.items():
             looked_up[name, key] = shared([each.table.rows], [], folder)
