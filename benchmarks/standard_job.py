@@ -1,6 +1,9 @@
-"""The standard batch job beside SedonaDB, and from CSV beside Parquet, as whole processes.
+"""The standard batch job beside SedonaDB and PostGIS, and from CSV beside Parquet.
 
-python benchmarks/standard_job.py [--rows 10000000] [--repeats 3]
+    python benchmarks/standard_job.py [--rows 10000000] [--repeats 3] [--postgis-rows 1000000]
+
+Wakeline and SedonaDB are timed as whole processes. Of PostGIS only the query is timed, not the
+loading of its tables, and on fewer rows. All must find the same events.
 """
 
 import argparse
@@ -8,47 +11,93 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import polars as pl
-from measuring import measure
+from measuring import Cost, measure
 
 HERE = Path(__file__).parent
+# Beyond this there is one round, and no CSV.
+USUAL_ROWS = 10_000_000
+
+
+def figures(
+    rows: int = USUAL_ROWS, repeats: int | None = None, postgis_rows: int = 1_000_000
+) -> dict[str, Any]:
+    """`runs` has the `rows`, `seconds`, `rows_a_second` and `peak_mb` of each contender, and
+    `skipped` the reason for each that could not run. With no `postgis_rows`, it is left out."""
+    repeats = repeats or (3 if rows <= USUAL_ROWS else 1)
+    runs, skipped = {}, {}
+    with tempfile.TemporaryDirectory() as name:
+        small, folder = Path(name, "small"), Path(name, "whole")
+        # This also compiles the kernels.
+        write_job(small, postgis_rows or 100_000, ["parquet"])
+        _, expected = wakeline(small / "parquet.yaml")
+        if postgis_rows:
+            reply = measure(HERE / "postgis_peer.py", small).output
+            if reply.startswith("skipped: "):
+                skipped["PostGIS"] = reply.removeprefix("skipped: ").strip()
+            else:
+                *events, seconds = reply.split()
+                agree("PostGIS", list(map(int, events)), expected)
+                runs["PostGIS, query only"] = summary(postgis_rows, [Cost(float(seconds), 0, "")])
+
+        jobs = {"Wakeline": "parquet"}
+        jobs |= {"Wakeline from CSV": "csv"} if rows <= USUAL_ROWS else {}
+        write_job(folder, rows, list(jobs.values()))
+        costs: dict[str, list[Cost]] = {each: [] for each in ("SedonaDB", *jobs)}
+        for _ in range(repeats):
+            costs["SedonaDB"].append(measure(HERE / "sedona_peer.py", folder))
+            expected = list(map(int, costs["SedonaDB"][-1].output.split()))
+            for job, ending in jobs.items():
+                cost, found = wakeline(folder / f"{ending}.yaml")
+                agree("SedonaDB", expected, found)
+                costs[job].append(cost)
+    runs |= {each: summary(rows, taken) for each, taken in costs.items()}
+    enters, exits = expected
+    return {"rows": rows, "enters": enters, "exits": exits, "runs": runs, "skipped": skipped}
+
+
+def write_job(folder: Path, rows: int, endings: list[str]) -> None:
+    measure(HERE / "workload.py", folder, "--rows", rows, *["--csv"] * ("csv" in endings))
+    job = (HERE / "standard_job.yaml").read_text()
+    for ending in endings:
+        (folder / f"{ending}.yaml").write_text(job.replace("fixes.parquet", f"fixes.{ending}"))
+
+
+def wakeline(job: Path) -> tuple[Cost, list[int]]:
+    """What a run cost, and its enters and exits."""
+    cost = measure("-m", "wakeline", "run", job)
+    events = pl.read_parquet(job.with_name("events.parquet"), columns=["event"])["event"]
+    return cost, [int((events == event).sum()) for event in ("enter", "exit")]
+
+
+def agree(peer: str, theirs: list[int], ours: list[int]) -> None:
+    if theirs != ours:
+        sys.exit(f"Wakeline found {ours} enters and exits, but {peer} {theirs}.")
+
+
+def summary(rows: int, costs: list[Cost]) -> dict[str, float | None]:
+    seconds = statistics.median(cost.seconds for cost in costs)
+    peak = max(cost.peak_mb for cost in costs) or None
+    return {"rows": rows, "seconds": seconds, "rows_a_second": rows / seconds, "peak_mb": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+    parser.add_argument("--rows", type=int, default=USUAL_ROWS)
+    parser.add_argument("--repeats", type=int)
+    parser.add_argument("--postgis-rows", type=int, default=1_000_000)
+    found = figures(**vars(parser.parse_args()))
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        measure(HERE / "workload.py", folder, "--rows", options.rows, "--csv")
-        job = (HERE / "standard_job.yaml").read_text()
-        (folder / "parquet.yaml").write_text(job)
-        (folder / "csv.yaml").write_text(job.replace("fixes.parquet", "fixes.csv"))
-        commands = {
-            "SedonaDB": [HERE / "sedona_peer.py", folder],
-            "Wakeline": ["-m", "wakeline", "run", folder / "parquet.yaml"],
-            "Wakeline from CSV": ["-m", "wakeline", "run", folder / "csv.yaml"],
-        }
-
-        # The first round is not timed: it fills the caches, and shows that all agree.
-        expected = [int(count) for count in measure(*commands["SedonaDB"]).output.split()]
-        for command in list(commands.values())[1:]:
-            measure(*command)
-            events = pl.read_parquet(folder / "events.parquet", columns=["event"])["event"]
-            if [(events == event).sum() for event in ("enter", "exit")] != expected:
-                sys.exit("Wakeline and SedonaDB found different events.")
-        rounds = [[measure(*each) for each in commands.values()] for _ in range(options.repeats)]
-
-    print(f"{options.rows:,} rows: {expected[0]:,} enters and {expected[1]:,} exits from each")
-    by_command = list(zip(*rounds, strict=True))
-    seconds = [statistics.median(cost.seconds for cost in costs) for costs in by_command]
-    for name, taken, costs in zip(commands, seconds, by_command, strict=True):
-        peak = max(cost.peak_mb for cost in costs)
-        print(f"{name:18} {taken:5.2f} s {seconds[0] / taken:5.1f} x SedonaDB {peak:7,.0f} MB")
-    print(f"CSV takes {seconds[2] / seconds[1]:.2f} times as long as Parquet")
+    print("{rows:,} rows: {enters:,} enters and {exits:,} exits from each".format(**found))
+    sedona = found["runs"]["SedonaDB"]["rows_a_second"]
+    for name, run in found["runs"].items():
+        line = "{rows:11,} rows {seconds:6.2f} s {rows_a_second:11,.0f} rows/s".format(**run)
+        peak = f"{run['peak_mb']:7,.0f} MB" if run["peak_mb"] else ""
+        print(f"{name:20}{line} {run['rows_a_second'] / sedona:5.2f} x SedonaDB {peak}")
+    for name, reason in found["skipped"].items():
+        print(f"{name:20}skipped: {reason}")
 
 
 if __name__ == "__main__":

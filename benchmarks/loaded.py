@@ -1,0 +1,40 @@
+"""Times a batch analytic in this process, once its fences are loaded."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from wakeline.analytic.definition import Definition
+from wakeline.analytic.plan import Plan
+from wakeline.engine.batch import Collector, publish, run_batch
+from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts
+
+STANDARD_STEPS = {
+    "motion": {"tool": "calculate_motion_statistics", "fields": ["speed_mps"]},
+    "visits": {"tool": "geofence", "with": "fences", "events": ["enter", "exit"]},
+}
+
+
+def planned(fixes: Path, fences: Path, steps: dict[str, Any], **fence_keys: str) -> Plan:
+    keys = {"track": "id", "time": "t", "x": "lon", "y": "lat"}
+    sources = {"fleet": {"type": "file", "path": fixes, **keys}}
+    if "fences" in str(steps):
+        sources["fences"] = {"type": "file", "path": fences, **fence_keys}
+    output = {"type": "file", "path": fixes.with_name("out.parquet")}
+    return Plan(Definition({"sources": sources, "steps": steps, "outputs": {"out": output}}))
+
+
+def speed(plan: Plan) -> dict[str, float]:
+    """Of reading the fleet from Parquet, the steps, and writing their rows to Parquet."""
+    graph, counts = plan.graph({}), Counts()
+    writer = plan.definition.outputs["out"].writer(graph.schemas[graph.outputs["out"]])
+    assert writer
+    writers = {"out": writer, REJECTED: Collector(REJECTED_SCHEMA.empty())}
+    started, cpu_before = time.perf_counter(), time.process_time()
+    run_batch(graph, {"fleet": plan.load("fleet")}, writers, counts, plan.run_time)
+    publish(writers)
+    return {
+        "rows_a_second": counts.read / (time.perf_counter() - started),
+        "cpu_us_a_row": (time.process_time() - cpu_before) / counts.read * 1e6,
+        "written_a_row": counts.written / counts.read,
+    }
