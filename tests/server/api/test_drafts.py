@@ -134,6 +134,8 @@ def test_an_upload_can_be_sampled(api):
     refusal(api.put("/api/data/trips/today.csv", content="other"), 409)
     found = ok(draft(api, "sample", "sources", {"type": "file", "path": file["path"]}, rows=1))
     assert (values(found["rows"], "code"), found["rows"]["total"]) == (["12"], 2)
+    copy = api.get("/api/data/trips/today.csv")
+    assert (copy.text, copy.headers["Content-Disposition"].split(";")[0]) == (CSV, "attachment")
     ok(api.delete("/api/data/trips/today.csv"))
     refusal(api.delete("/api/data/trips/today.csv"), 404)
 

@@ -161,6 +161,7 @@ def test_a_secret_cannot_be_changed_to_get_round_the_limits(api, site, outside):
 )
 def test_uploads_stay_under_data(api, outside, name):
     refusal(api.put(f"/api/data/{name}?replace=true", content=b"x"))
+    refusal(api.get(f"/api/data/{name}"))
     refusal(api.delete(f"/api/data/{name}"))
     assert [each.read_text() for each in outside.iterdir()] == ["word\nprivate-canary\n"]
     assert not any("links" in each["name"] for each in ok(api.get("/api/data")))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import FileResponse
 
 from wakeline.connectors.http.bodies import chunks_of
 from wakeline.core.errors import ConfigError
@@ -80,11 +81,16 @@ async def upload_data(
         return DataFile.of(path, workspace.root)
 
 
+@router.get("/{name:path}", response_class=FileResponse)
+def download_data(workspace: CurrentWorkspace, name: str) -> FileResponse:
+    """Always as an attachment, so that a browser runs nothing that is in it."""
+    with _existing(workspace, name) as path:
+        return FileResponse(path, media_type="application/octet-stream", filename=path.name)
+
+
 @router.delete("/{name:path}", status_code=204)
 def delete_data(workspace: CurrentWorkspace, name: str) -> None:
-    with _file(workspace, name) as path:
-        if not path.is_file():
-            raise HTTPException(404, f"There is no file '{name}'.")
+    with _existing(workspace, name) as path:
         path.unlink()
     forget_samples()
 
@@ -107,6 +113,14 @@ def _file(workspace: Workspace, name: str) -> Iterator[Path]:
     with explained(name):
         if not lies_in_data(path, workspace.root):
             raise ConfigError(f"'{name}' leads out of {DATA}/.", "name")
+        yield path
+
+
+@contextmanager
+def _existing(workspace: Workspace, name: str) -> Iterator[Path]:
+    with _file(workspace, name) as path:
+        if not path.is_file():
+            raise HTTPException(404, f"There is no file '{name}'.")
         yield path
 
 
