@@ -34,13 +34,13 @@ CASES = [
     ("find_point_clusters", {"distance": "20 m"}, {TRACK, X}),
     ("find_point_clusters", {"distance": "20 m", "emit": "hulls", **STATISTICS}, {X}),
 ]
-every_case = pytest.mark.parametrize(("tool", "settings", "keys"), CASES)
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "rows.parquet"
     ROWS.write_parquet(path)
+    ROWS.clear().write_csv(path.with_suffix(".csv"))
     return path
 
 
@@ -66,30 +66,22 @@ def test_all_are_here():
     assert batch == {tool for tool, _, _ in CASES}
 
 
-@every_case
-def test_results_have_keys_and_do_not_depend_on_parts(path, monkeypatch, tool, settings, keys):
+@pytest.mark.parametrize(("tool", "settings", "keys"), CASES)
+def test_keys_and_fields_whatever_the_rows_and_parts(path, monkeypatch, tool, settings, keys):
     whole = result(path, tool, settings)
     assert whole.height
     assert {TRACK, END_TIME, X} & set(whole.columns) == keys
     assert whole[TIME].null_count() == 0
+
+    nothing = result(path, tool, settings, "FALSE")
+    assert (nothing.height, nothing.schema) == (0, whole.schema)
+    assert result(path, tool, settings, "lon IS NULL").schema == whole.schema
+    header_alone = result(path.with_suffix(".csv"), tool, settings, "v > 0")
+    assert (header_alone.height, header_alone.columns) == (0, whole.columns)
+
     monkeypatch.setattr("wakeline.engine.batch.BATCH_ROWS", 333)
     monkeypatch.setenv("WAKELINE_BUFFER_MB", "0.05")
     assert result(path, tool, settings).equals(whole)
-
-
-@every_case
-def test_no_rows_and_no_positions_give_the_right_fields(path, tool, settings, keys):
-    schema = result(path, tool, settings).schema
-    nothing = result(path, tool, settings, "FALSE")
-    assert (nothing.height, nothing.schema) == (0, schema)
-    assert result(path, tool, settings, "lon IS NULL").schema == schema
-
-
-@every_case
-def test_a_header_alone_gives_the_same_fields(path, tmp_path, tool, settings, keys):
-    ROWS.clear().write_csv(tmp_path / "none.csv")
-    nothing = result(tmp_path / "none.csv", tool, settings, "v > 0")
-    assert (nothing.height, nothing.columns) == (0, result(path, tool, settings, "FALSE").columns)
 
 
 def test_a_computed_field_never_overwrites_a_users():

@@ -43,12 +43,11 @@ def check(*arguments):
         (
             "aggregate_points",
             {"square": "100 m", "every": "1 s"},
-            ["square: 1 km", "every: 15 min"],
+            ["square: 2 km", "every: 15 min"],
         ),
         ("calculate_density", {"square": "5 m", "radius": "250 m"}, ["square: 10 m"]),
         ("calculate_density", {"radius": "8 m"}, ["square: 5 m"]),
         ("find_hot_spots", {"square": "2 m"}, ["square: 5 m"]),
-        ("find_hot_spots", {"square": "20 m", "with": "county"}, ["square: 50 m"]),
         (
             "find_hot_spots",
             {"h3": 8, "with": "county", "every": "1 min"},
@@ -62,6 +61,11 @@ def test_too_many_cells_are_refused_before_the_run(path, tool, settings, fits):
     assert re.findall("`(.+?)`", refused.value.hint) == fits
     for name, value in (each.split(": ") for each in fits):
         check(path, {"tool": tool, **settings, name: int(value) if name == "h3" else value})
+
+
+def test_a_study_area_is_refused_by_its_polygons(path):
+    with pytest.raises(wakeline.ConfigError, match="`square: 50 m` would do"):
+        check(path, {"tool": "find_hot_spots", "square": "20 m", "with": "county"})
 
 
 def test_the_first_piece_of_a_large_source_is_enough(path, monkeypatch):

@@ -16,7 +16,7 @@ from wakeline.tools.batch.new_rows import positioned
 from wakeline.tools.batch.time_steps import TimeSteps
 
 # Of those that are made, and of those that lie where the points are, empty or not.
-MOST_CELLS, MOST_POSSIBLE = 10_000_000, 1_000_000_000
+MOST_CELLS, MOST_POSSIBLE = 10_000_000, 500_000_000
 # The ground is measured in blocks of this many metres, so that a stray position adds little.
 _BLOCK = 10_000
 _ROWS_FOR_GROUND = 50_000
@@ -48,7 +48,7 @@ class CellLimits:
         )
 
     def check_ground(self, rows: pl.DataFrame) -> None:
-        """Refuse billions of cells a day, among which each point would have one to itself."""
+        """Refuse so many cells a day that each point would have one to itself."""
         rows = positioned(rows.gather_every(rows.height // _ROWS_FOR_GROUND + 1))
         if rows.is_empty():
             return
