@@ -91,3 +91,14 @@ def test_days_on_which_the_clocks_change(zone, start, end, hours):
 def test_other_rows_are_refused():
     with pytest.raises(wakeline.ConfigError, match="not geofence events"):
         visits(ROWS)
+
+
+@pytest.mark.parametrize("write", ["append", "replace_period"])
+def test_visits_of_a_period_are_not_added_to_those_of_another(write):
+    analytic = {
+        "sources": {"events": {"type": "layer", "name": "events", "period": "1 d"}},
+        "steps": {"calls": {"tool": "summarize_visits"}},
+        "outputs": {"out": {"type": "layer", "name": "calls", "write": write}},
+    }
+    with pytest.raises(wakeline.ConfigError, match="would count twice"):
+        wakeline.run(analytic)

@@ -47,6 +47,7 @@ class Wiring:
         # The inputs and steps whose rows have to be worked out for their own sake.
         self.ends = [*self.outputs.values(), *loose_ends, *definition.feeds] or [last]
         self._check_notices()
+        self._check_visits()
         self._check_paths()
         self._check_clock()
         self.check_read_once(self.upstream(self.ends))
@@ -170,6 +171,22 @@ class Wiring:
                         "steps",
                         step,
                         hint="Add `emit: changes`, or `emit: incidents` if that is what you want.",
+                    )
+
+    def _check_visits(self) -> None:
+        """Each period that has one of a visit's events gives the visit from its start."""
+        definition = self._definition
+        for name, origin in self.outputs.items():
+            output = definition.outputs[name]
+            if not (isinstance(output, TableOutput) and output.adds_up):
+                continue
+            for step in sorted(self.upstream([origin]) & definition.steps.keys()):
+                is_cut = not self.origins(step).isdisjoint(definition.spans)
+                if definition.steps[step].kind == "summarize_visits" and is_cut:
+                    raise ConfigError(
+                        f"A visit that outlasts a `period` would count twice, from '{step}'.",
+                        *("outputs", name, "write"),
+                        hint="Use `write: replace`, with a period longer than any visit, or none.",
                     )
 
     def _check_paths(self) -> None:
