@@ -95,7 +95,7 @@ def draw(by_peer: dict[str, float], path: Path) -> None:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.{1 if ratio < 20 else 0}f}\N{MULTIPLICATION SIGN}"
+    return f"{ratio:,.{2 if ratio < 1 else 1 if ratio < 20 else 0}f}\N{MULTIPLICATION SIGN}"
 
 
 def about(number: float) -> str:
