@@ -23,8 +23,8 @@ from live_state import FEED, Fleet
 from loaded import STANDARD_STEPS, planned, speed
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.refreshing import Refresher
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.refreshing import Refresher
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Stream, Table

@@ -21,7 +21,7 @@ import workload
 from measuring import measure
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.alarms import Alarms
 from wakeline.core.columns import INSTANT

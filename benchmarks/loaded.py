@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.engine.batch import Collector, publish, run_batch
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rehearsal import Rehearsal
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.core.units import SECOND, to_instant
 
 START = datetime(2026, 1, 15, 12, tzinfo=UTC)

@@ -8,8 +8,8 @@ import wakeline
 from tests.batch_tools.making import CENTRES, KEYS, wandering
 from wakeline.analytic.catalog import CATALOG, component
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rehearsal import Rehearsal
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.core.columns import END_TIME, STAMPS, TIME, TRACK, X
 from wakeline.core.tool import BatchTool
 

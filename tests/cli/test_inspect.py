@@ -5,8 +5,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from wakeline.analytic import inspection
-from wakeline.analytic.running import run
+from wakeline.analytic.inspecting import inspection
+from wakeline.analytic.runs.running import run
 from wakeline.cli.inspect import inspect_command
 from wakeline.core.errors import ConfigError
 

@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from tests.outputs.receiver import receiver  # noqa: F401
 from tests.outputs.suite import Run, make_rows, quick_retries  # noqa: F401
-from wakeline.analytic import rejected
-from wakeline.analytic.rejected import RejectedOutput, RejectedRows
+from wakeline.analytic.set_aside import rejected
+from wakeline.analytic.set_aside.rejected import RejectedOutput, RejectedRows
 from wakeline.cli.set_aside import rejected_command, resend_command
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from tests.harness import IN_NEIGHBOUR, IN_SQUARE, NEIGHBOUR, SQUARE, START, Live, van, zones
-from wakeline.analytic import rehearsal
+from wakeline.analytic.rehearsing import rehearsal
 from wakeline.core.errors import DiskFullError
 from wakeline.core.units import SECOND, to_instant
 from wakeline.engine.live import LiveRun

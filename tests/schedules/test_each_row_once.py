@@ -11,8 +11,8 @@ import pytest
 from tests.harness import column, van
 from tests.schedules.support import NEW_ROWS
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.resending import resend_undelivered
-from wakeline.analytic.undelivered import Choice
+from wakeline.analytic.set_aside.resending import resend_undelivered
+from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.connectors.file.run_files import RunFiles
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.core.occasion import iso, parse_time
@@ -194,7 +194,7 @@ def test_kills(folder):
     steps = {"once": {"tool": "deduplicate"}}
     folder.write(sources={"vans": NEW_ROWS}, steps=steps, outputs={"o": FILE, "l": LAYER, **DATED})
     moments = [
-        ("wakeline.analytic.new_rows_run", "record_success"),
+        ("wakeline.analytic.runs.new_rows_run", "record_success"),
         ("wakeline.engine.delivery:Outbox", "open"),
         ("wakeline.connectors.file.run_files:RunFiles", "append"),
         ("wakeline.connectors.file.shelves:LocalShelf", "add"),

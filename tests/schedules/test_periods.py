@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import START, VANS, as_sent, column, van
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.testing import run_tests
+from wakeline.analytic.rehearsing.testing import run_tests
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError, RunError
@@ -15,7 +15,7 @@ from wakeline.core.occasion import Occasion, parse_time
 
 DAY = 86_400
 CUT_OFFS = [
-    "wakeline.analytic.running.record_success",
+    "wakeline.analytic.runs.running.record_success",
     "wakeline.connectors.layer.storing.BatchWriter.publish",
 ]
 DAILY = {"at": "00:30", "time_zone": "Europe/Berlin"}

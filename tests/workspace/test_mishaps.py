@@ -7,8 +7,8 @@ import signal
 import wakeline
 from tests.serving import eventually
 from tests.workspace.support import START, VANS, copying, running, van
-from wakeline.analytic.resending import resend_rejected
-from wakeline.analytic.undelivered import Choice
+from wakeline.analytic.set_aside.resending import resend_rejected
+from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.core.errors import DiskFullError
 from wakeline.core.units import HOUR, to_instant
 from wakeline.store.checkpoints import shared_database

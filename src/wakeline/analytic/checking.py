@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.scripts import scripts_of
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.scripts import scripts_of
 from wakeline.core.schema import Schema, type_name
 
 

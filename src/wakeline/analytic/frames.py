@@ -9,8 +9,8 @@ import polars as pl
 
 from wakeline.analytic.catalog import component
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rehearsal import Rehearsal
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.validation import validated
 from wakeline.connectors.extras import require

@@ -52,7 +52,7 @@ def run_command(
     ] = None,
 ) -> None:
     """Run an analytic. A live one runs until stopped, and resumes where it was."""
-    from wakeline.analytic.running import run
+    from wakeline.analytic.runs.running import run
 
     run(
         file,
@@ -82,7 +82,7 @@ def test_command(
     files: Annotated[list[Path], typer.Argument(help="Analytics with `tests`.")],
 ) -> None:
     """Run the tests in analytics."""
-    from wakeline.analytic.testing import run_tests
+    from wakeline.analytic.rehearsing.testing import run_tests
 
     passed = failed = status = 0
     for file in files:

@@ -44,8 +44,8 @@ def inspect_command(
     settings = {key: value for key, value in locals().items() if value is not None}
     del settings["target"]
 
-    from wakeline.analytic.inspection import inspect
-    from wakeline.analytic.inspection_report import report, warnings_shown
+    from wakeline.analytic.inspecting.inspection import inspect
+    from wakeline.analytic.inspecting.inspection_report import report, warnings_shown
 
     with warnings_shown():
         found = inspect(target, settings)

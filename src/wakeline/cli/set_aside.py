@@ -45,7 +45,7 @@ def rejected_command(
     ] = None,
 ) -> None:
     """List rejected, undelivered and queued rows, each with its reason."""
-    from wakeline.analytic.undelivered import LISTING, Choice, find_state, listing
+    from wakeline.analytic.set_aside.undelivered import LISTING, Choice, find_state, listing
     from wakeline.connectors.stdout import StdoutOutput
 
     choice = Choice(items or (), ids or (), reason, [each.value for each in statuses or ()])
@@ -69,8 +69,8 @@ def resend_command(
     ] = False,
 ) -> None:
     """Send undelivered rows again, with the same event_id."""
-    from wakeline.analytic.resending import resend_rejected, resend_undelivered
-    from wakeline.analytic.undelivered import Choice, find_state
+    from wakeline.analytic.set_aside.resending import resend_rejected, resend_undelivered
+    from wakeline.analytic.set_aside.undelivered import Choice, find_state
 
     resend = resend_rejected if rejected else resend_undelivered
     choice = Choice(items or (), ids or (), reason)

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from threading import Event
 
-from wakeline.analytic.signals import stop_on_signal
+from wakeline.analytic.runs.signals import stop_on_signal
 from wakeline.connectors.http import bound, url_of
 from wakeline.connectors.http.server import serving
 from wakeline.core.errors import CURRENT_KEY

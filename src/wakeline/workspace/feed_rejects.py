@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
-from wakeline.analytic.undelivered import LISTING, status_of_rejects
+from wakeline.analytic.set_aside.undelivered import LISTING, status_of_rejects
 from wakeline.core.schema import conform
 from wakeline.workspace.hosted_feed import HostedFeed
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from wakeline.analytic import resending, undelivered
-from wakeline.analytic.undelivered import Choice
+from wakeline.analytic.set_aside import resending, undelivered
+from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.core.folders import Kind
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.store.checkpoints import shared_database

@@ -5,8 +5,8 @@ from typing import Any, Self
 import polars as pl
 from pydantic import Field
 
-from wakeline.analytic.inspection import Inspection
-from wakeline.analytic.inspection_yaml import format_settings, key_settings
+from wakeline.analytic.inspecting.inspection import Inspection
+from wakeline.analytic.inspecting.inspection_yaml import format_settings, key_settings
 from wakeline.core.columns import is_hidden
 from wakeline.core.schema import type_name
 from wakeline.formats.rows.values import to_text

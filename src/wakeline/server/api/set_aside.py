@@ -8,7 +8,7 @@ import polars as pl
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from wakeline.analytic.undelivered import LISTING, Choice
+from wakeline.analytic.set_aside.undelivered import LISTING, Choice
 from wakeline.server.access import CurrentWorkspace
 from wakeline.server.api.models import Asking
 from wakeline.workspace import set_aside

@@ -6,8 +6,8 @@ from typing import Any
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import read
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.scripts import scripts_of
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.scripts import scripts_of
 from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.download import TooLargeError
 from wakeline.core.component import Component

@@ -13,7 +13,7 @@ import polars as pl
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import Draft
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, under

@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from wakeline.analytic.inspection import Inspection, examine
+from wakeline.analytic.inspecting.inspection import Inspection, examine
 from wakeline.analytic.validation import validated
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table

@@ -5,7 +5,7 @@ import time
 from collections.abc import Set
 from dataclasses import replace
 
-from wakeline.analytic.inspection import first_records
+from wakeline.analytic.inspecting.inspection import first_records
 from wakeline.connectors.download import TooLargeError
 from wakeline.connectors.feature_layer import FeatureLayerSource
 from wakeline.connectors.file import FileSource

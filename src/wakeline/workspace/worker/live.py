@@ -12,14 +12,14 @@ from threading import Event, Thread
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.feeding import Lent
-from wakeline.analytic.live_run import Running, first_plan
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rejected import RejectedRows
+from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.reporting import Reporter
-from wakeline.analytic.running import starting_outputs
-from wakeline.analytic.setup import Setup
-from wakeline.analytic.signals import stop_on_signal
+from wakeline.analytic.runs.feeding import Lent
+from wakeline.analytic.runs.live_run import Running, first_plan
+from wakeline.analytic.runs.running import starting_outputs
+from wakeline.analytic.runs.setup import Setup
+from wakeline.analytic.runs.signals import stop_on_signal
+from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.alarms import Trouble
 from wakeline.core.connector import Recording
 from wakeline.core.errors import RunError, under

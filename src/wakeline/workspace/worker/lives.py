@@ -3,7 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from wakeline.analytic.past_runs import forget_runs
+from wakeline.analytic.runs.past_runs import forget_runs
 from wakeline.store.checkpoints import Checkpoints, shared_database
 
 

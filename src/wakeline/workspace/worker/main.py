@@ -6,10 +6,10 @@ import sys
 from multiprocessing.connection import Connection
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.past_runs import last_success
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.running import run
+from wakeline.analytic.runs.past_runs import last_success
+from wakeline.analytic.runs.running import run
 from wakeline.core.errors import ConfigError, WakelineError, unexpected
 from wakeline.core.units import to_instant
 from wakeline.engine.outcome import Counts

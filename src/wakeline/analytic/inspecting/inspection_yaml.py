@@ -10,7 +10,7 @@ import shapely
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from wakeline.analytic.inspection import STANDARD_INPUT, Inspection
+from wakeline.analytic.inspecting.inspection import STANDARD_INPUT, Inspection
 from wakeline.core.columns import is_hidden
 from wakeline.core.location import Location
 from wakeline.core.schema import type_name

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.rejected import FILE, KEPT_SCHEMA, OLDER_FILE
+from wakeline.analytic.set_aside.rejected import FILE, KEPT_SCHEMA, OLDER_FILE
 from wakeline.core.columns import INSTANT
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.output import SEQUENCE

@@ -8,18 +8,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from wakeline.analytic.batch_run import run_to_end
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import Draft
-from wakeline.analytic.past_runs import (
+from wakeline.analytic.reporting import reporting
+from wakeline.analytic.runs.batch_run import run_to_end
+from wakeline.analytic.runs.past_runs import (
     half_published,
     occasion_at,
     record_first_run,
     record_success,
 )
-from wakeline.analytic.rejected import RejectedRows
-from wakeline.analytic.reporting import reporting
-from wakeline.analytic.setup import Setup
+from wakeline.analytic.runs.setup import Setup
+from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.analytic.timing import first_missed
 from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.stdout import StdoutOutput
@@ -77,11 +77,11 @@ def run(
         rejected = RejectedRows(None if dry_run else folder, definition.variables.mask)
         setup = Setup(definition, outputs, folder, dry_run, rejected, reporter, cluster)
         if definition.is_live:
-            from wakeline.analytic.live_run import run_until_stopped
+            from wakeline.analytic.runs.live_run import run_until_stopped
 
             counts = run_until_stopped(setup, fresh=fresh, host=host, port=port)
         elif definition.growing:
-            from wakeline.analytic.new_rows_run import run_new_rows
+            from wakeline.analytic.runs.new_rows_run import run_new_rows
 
             counts = run_new_rows(setup, kept_in, fresh=fresh)
         else:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.setup import Setup
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.setup import Setup
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Stream
 from wakeline.core.errors import ConfigError, under

@@ -12,10 +12,10 @@ from pathlib import Path
 import polars as pl
 from pydantic import JsonValue
 
-from wakeline.analytic.past_runs import record_success
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rejected import RejectedOutput
-from wakeline.analytic.setup import Setup
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.past_runs import record_success
+from wakeline.analytic.runs.setup import Setup
+from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.file import FileOutput
 from wakeline.connectors.file.run_files import RUN, run_label
 from wakeline.core.alarms import Alarms

@@ -10,12 +10,12 @@ import polars as pl
 from pydantic import JsonValue
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.feeding import Lent, open_feeds
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.refreshing import Refresher
-from wakeline.analytic.rejected import RejectedOutput
-from wakeline.analytic.setup import Setup
-from wakeline.analytic.signals import stop_on_signal
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.feeding import Lent, open_feeds
+from wakeline.analytic.runs.refreshing import Refresher
+from wakeline.analytic.runs.setup import Setup
+from wakeline.analytic.runs.signals import stop_on_signal
+from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
 from wakeline.core.digest import digest_texts

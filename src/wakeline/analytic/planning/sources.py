@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.pushdown import narrowed, wanted_of
+from wakeline.analytic.planning.pushdown import narrowed, wanted_of
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import TIME
 from wakeline.core.connector import Pieces, Source, Spread, Table, Wanted

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 from pydantic import JsonValue
 
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.core.connector import Stream, Table
 from wakeline.core.errors import under
 from wakeline.core.reading import InputOptions

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.sources import Sources
+from wakeline.analytic.planning.sources import Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID, SHAPE, X, Y
 from wakeline.core.connector import GrowingSource, Table

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.rejected import RejectedRows
 from wakeline.analytic.reporting import Reporter
+from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.output import Output
 
 

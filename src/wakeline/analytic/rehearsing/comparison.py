@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from wakeline.analytic.scripts import Row
+from wakeline.analytic.rehearsing.scripts import Row
 from wakeline.core.errors import suggest
 
 _MOST_DIFFERENCES_SHOWN = 10

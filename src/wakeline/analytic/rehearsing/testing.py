@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from wakeline.analytic.comparison import differences
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rehearsal import Rehearsal
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.rehearsing.comparison import differences
+from wakeline.analytic.rehearsing.rehearsal import Rehearsal
+from wakeline.analytic.rehearsing.scripts import Action, Row, scripts_of
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.scripts import Action, Row, scripts_of
 from wakeline.core.errors import ConfigError
 from wakeline.core.occasion import Occasion
 from wakeline.core.schema import conform

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import polars as pl
 from rich.cells import cell_len
 
-from wakeline.analytic.inspection import Inspection
-from wakeline.analytic.inspection_yaml import format_settings, starter_analytic
+from wakeline.analytic.inspecting.inspection import Inspection
+from wakeline.analytic.inspecting.inspection_yaml import format_settings, starter_analytic
 from wakeline.core.columns import SHAPE, TIME, TRACK, X, Y
 from wakeline.core.schema import Key, as_text, type_name
 from wakeline.core.text import printable

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NoReturn
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.references import References
-from wakeline.analytic.sources import Given, Sources
+from wakeline.analytic.planning.references import References
+from wakeline.analytic.planning.sources import Given, Sources
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
 from wakeline.core.connector import Feed, Pieces, Table
@@ -23,7 +23,7 @@ from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
 from wakeline.formats.rows import FeedReader
 
 if TYPE_CHECKING:
-    from wakeline.analytic.cluster_run import Cluster
+    from wakeline.analytic.runs.cluster_run import Cluster
 
 _SETTINGS_OF: Mapping[Key, str] = {
     "track": "`track`",

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from wakeline.analytic.past_runs import begin_publishing
-from wakeline.analytic.plan import Plan
-from wakeline.analytic.rejected import RejectedRows
-from wakeline.analytic.setup import Setup
+from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.past_runs import begin_publishing
+from wakeline.analytic.runs.setup import Setup
+from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.errors import RunError
 from wakeline.core.output import Ticket, Writer
 from wakeline.core.schema import Schema
@@ -18,13 +18,13 @@ from wakeline.engine.outcome import REJECTED, Counts
 from wakeline.store.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from wakeline.analytic.cluster_run import Cluster
+    from wakeline.analytic.runs.cluster_run import Cluster
 
 
 def run_to_end(setup: Setup) -> Counts:
     if setup.cluster is None:
         return _run(setup, None)
-    from wakeline.analytic.cluster_run import Cluster
+    from wakeline.analytic.runs.cluster_run import Cluster
 
     with ExitStack() as stack:
         return _run(setup, Cluster(setup, setup.cluster, stack))

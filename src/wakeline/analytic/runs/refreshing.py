@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from threading import Event, Thread
 
-from wakeline.analytic.plan import Plan
+from wakeline.analytic.planning.plan import Plan
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Table
 from wakeline.core.errors import WakelineError

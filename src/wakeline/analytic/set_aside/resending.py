@@ -7,9 +7,9 @@ from pathlib import Path
 import polars as pl
 
 from wakeline.analytic.definition import Definition
-from wakeline.analytic.past_runs import last_success
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.undelivered import Choice, chosen_queues, rejected
+from wakeline.analytic.runs.past_runs import last_success
+from wakeline.analytic.set_aside.undelivered import Choice, chosen_queues, rejected
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, RunError, suggest, under

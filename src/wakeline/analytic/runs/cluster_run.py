@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wakeline.analytic.setup import Setup
+from wakeline.analytic.runs.setup import Setup
 from wakeline.connectors.extras import require
 from wakeline.connectors.file import FileOutput
 from wakeline.connectors.file.disk import writing

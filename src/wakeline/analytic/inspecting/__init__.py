@@ -1,0 +1,1 @@
+"""`wakeline inspect`: what some data holds, and an analytic to start from."""

@@ -1,0 +1,1 @@
+"""From checked items to a graph, with the sources loaded."""

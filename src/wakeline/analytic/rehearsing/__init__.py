@@ -1,0 +1,1 @@
+"""`wakeline test`: the real engine on a scripted clock."""

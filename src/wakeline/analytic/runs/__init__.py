@@ -1,0 +1,1 @@
+"""`wakeline run`: batch, live, on new rows only, or on a cluster."""

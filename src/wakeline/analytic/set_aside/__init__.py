@@ -1,0 +1,1 @@
+"""Rows that were rejected or not delivered: keeping, listing and resending them."""
