@@ -1,6 +1,7 @@
 """Fetching over HTTP, with no credential in a message, a log or a redirected request."""
 
 import logging
+import re
 from collections.abc import Container, Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -37,8 +38,7 @@ class StatusError(RunError):
         )
         super().__init__(f"'{address}' answered {answer}.", hint=hint)
         self.status = status
-        # The seconds that the server asked for.
-        self.retry_after = _seconds_asked_for(reply.headers)
+        self.retry_after = retry_after(reply.headers)
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,10 +154,11 @@ def header_time(headers: httpx.Headers, name: str) -> int | None:
         return None
 
 
-def _seconds_asked_for(headers: httpx.Headers) -> float | None:
-    if (text := headers.get("Retry-After", "")).isdecimal():
+def retry_after(headers: httpx.Headers) -> float | None:
+    """The seconds that a server asks to be left alone, from a number of them or from a date."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text := headers.get("Retry-After", "")):
         return float(text)
     if (until := header_time(headers, "Retry-After")) is None:
         return None
     # By the server's own clock, where it shows that.
-    return (until - (header_time(headers, "Date") or wall_time())) / SECOND
+    return max(until - (header_time(headers, "Date") or wall_time()), 0) / SECOND

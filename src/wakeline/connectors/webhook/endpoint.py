@@ -3,13 +3,12 @@
 import re
 import time
 from contextlib import suppress
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from urllib.parse import unquote
 
 import httpx
 
 from wakeline.connectors.library_logs import diverted
+from wakeline.connectors.web import retry_after
 from wakeline.core.output import NotDelivered
 
 # These blame what was sent. Any other failure may be the token's, the address's or the server's.
@@ -51,7 +50,7 @@ class Endpoint:
         if status in REFUSALS:
             quote = " ".join(self._without_secrets(text, reply.request).split())[:_LONGEST_QUOTE]
             return f"{answer}: {quote}" if quote else f"{answer}."
-        wait = _retry_after(reply.headers.get("Retry-After", ""))
+        wait = retry_after(reply.headers)
         raise NotDelivered(f"{answer}.{_HINTS.get(status, '')}", retry_after=wait)
 
     def close(self) -> None:
@@ -81,14 +80,3 @@ class Endpoint:
         longest_first = sorted(secrets, key=len, reverse=True)
         pattern = "|".join(re.escape(s) for s in longest_first if len(s) >= _SHORTEST_SECRET)
         return re.sub(pattern, "***", text) if pattern else text
-
-
-def _retry_after(value: str) -> float | None:
-    """Seconds, from a number of them or from a date."""
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return float(value)
-    try:
-        moment = parsedate_to_datetime(value)
-    except (ValueError, OverflowError):
-        return None
-    return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0)
