@@ -16,9 +16,9 @@ from wakeline.connectors.file.source import FileSource
 from wakeline.core.connector import Source
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.folders import DATA
+from wakeline.core.syncing import replacing
 from wakeline.geo.prepare import position_columns
 from wakeline.workspace.activity.steps import name_field
-from wakeline.workspace.atomic import replacing
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 
 Json = dict[str, Any]

@@ -13,7 +13,8 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from wakeline.connectors.http.tokens import VARIABLE, digest, matches
 from wakeline.core.errors import RunError
 from wakeline.core.folders import STATE
-from wakeline.workspace.atomic import explained, replacing
+from wakeline.core.syncing import replacing
+from wakeline.workspace.errors import explained
 from wakeline.workspace.status import Report
 
 Role = Literal["main", "read"]

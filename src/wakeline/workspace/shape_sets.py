@@ -18,10 +18,10 @@ from wakeline.core.connector import Source, Table, Wanted
 from wakeline.core.errors import ConfigError, WakelineError, under
 from wakeline.core.folders import DATA, Kind, item_files
 from wakeline.core.schema import as_text
+from wakeline.core.syncing import replacing
 from wakeline.core.units import wall_time
 from wakeline.geo.encode import to_geojson
 from wakeline.workspace.activity.steps import name_field
-from wakeline.workspace.atomic import replacing
 from wakeline.workspace.editing.bounds import within
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 from wakeline.workspace.fences import EMPTY_SET, FenceFile, NotEditableError, write

@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from wakeline.core.errors import RunError
+from wakeline.core.syncing import replacing
 
 VARIABLE = "WAKELINE_TOKEN"
 FILE = "token"
@@ -45,12 +46,8 @@ def _kept(path: Path) -> str:
         path.chmod(0o600)
         return token
     token = secrets.token_hex(24)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Made for its owner alone, and given its name only when it is whole.
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        print(token, file=file, flush=True)
-        os.fsync(file.fileno())
-    Path(file.name).replace(path)
+    with replacing(path, 0o600) as file:
+        file.write(f"{token}\n".encode())
     return token
 
 

@@ -11,13 +11,13 @@ from wakeline.analytic.set_aside.undelivered import Choice, listing
 from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.core.folders import DATA, ENDINGS, KINDS, Kind, item_files
-from wakeline.workspace.atomic import explained, replacing
+from wakeline.core.syncing import replacing
 from wakeline.workspace.editing.checking import check
 from wakeline.workspace.editing.credentials import masked_lines
 from wakeline.workspace.editing.masking import masked, unmasked, with_variables
 from wakeline.workspace.editing.proposal import Proposal
 from wakeline.workspace.editing.rewriting import rewritten
-from wakeline.workspace.errors import ConflictError, NoSuchItemError
+from wakeline.workspace.errors import ConflictError, NoSuchItemError, explained
 from wakeline.workspace.workspace import Workspace
 
 # Held from looking at what is saved until it has been changed.
