@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from wakeline.analytic.definition import Definition
 from wakeline.core import alarms
-from wakeline.core.errors import CURRENT_KEY
+from wakeline.core.logs import heading
 from wakeline.core.text import printable
 
 if TYPE_CHECKING:
@@ -38,9 +38,7 @@ class Reporter(logging.Handler):
         print(printable(text), file=sys.stderr, flush=True)
 
     def emit(self, record: logging.LogRecord) -> None:
-        item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
-        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        text = f"{level}{item}{self._mask(record.getMessage())}"
+        text = f"{heading(record)}{self._mask(record.getMessage())}"
         # A graph is built, and a source loaded, many times over. Trouble that returns is news.
         if record.name == alarms.__name__ or len(self._said) > _MOST_REMEMBERED:
             self._said.clear()

@@ -10,7 +10,7 @@ from threading import Event
 from wakeline.analytic.runs.signals import stop_on_signal
 from wakeline.connectors.http import bound, url_of
 from wakeline.connectors.http.server import serving
-from wakeline.core.errors import CURRENT_KEY
+from wakeline.core.logs import heading
 from wakeline.core.text import printable
 from wakeline.server.app import application
 from wakeline.workspace.editing.bounds import IS_TRIAL
@@ -52,8 +52,6 @@ class _Log(logging.Handler):
         # What an unsaved item has to say goes to its sender, and `mask` does not know its secrets.
         if IS_TRIAL.get():
             return
-        item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
-        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # Indented, so that a user's text cannot pass for an entry of its own.
         text = self._mask(record.getMessage()).rstrip().replace("\n", "\n  ")
-        print(printable(f"{level}{item}{text}"), file=sys.stderr)
+        print(printable(f"{heading(record)}{text}"), file=sys.stderr)

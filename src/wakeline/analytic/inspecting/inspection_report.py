@@ -1,10 +1,9 @@
 """An inspection in words: the format, key fields, fields, some rows, and an analytic."""
 
-import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import polars as pl
 from rich.cells import cell_len
@@ -12,6 +11,7 @@ from rich.cells import cell_len
 from wakeline.analytic.inspecting.inspection import Inspection
 from wakeline.analytic.inspecting.inspection_yaml import format_settings, starter_analytic
 from wakeline.core.columns import SHAPE, TIME, TRACK, X, Y
+from wakeline.core.logs import warnings_to
 from wakeline.core.schema import Key, as_text, type_name
 from wakeline.core.text import printable
 from wakeline.core.units import to_datetime
@@ -24,19 +24,8 @@ _REJECTS_SHOWN = 3
 _WIDEST_CELL = 40
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(_visible(f"warning: {record.getMessage()}"), file=sys.stderr)
-
-
-@contextmanager
-def warnings_shown() -> Iterator[None]:
-    log, handler = logging.getLogger("wakeline"), _Warnings(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
+def warnings_shown() -> AbstractContextManager[None]:
+    return warnings_to(lambda text: print(_visible(f"warning: {text}"), file=sys.stderr))
 
 
 def report(found: Inspection) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Runs an analytic on a few rows, in a process of its own that is ended if it takes too long."""
 
-import logging
 import multiprocessing
 import os
 from collections.abc import Mapping, Set
@@ -17,6 +16,7 @@ from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.wiring import Wiring
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, under
+from wakeline.core.logs import warnings_to
 from wakeline.core.output import Writer
 from wakeline.core.schema import Key, Schema
 from wakeline.core.units import wall_time
@@ -135,11 +135,10 @@ def _serve(pipe: Connection) -> None:
     last_resort.daemon = True
     last_resort.start()
     draft, tables, most_rows = pipe.recv()
-    definition, warnings = Definition(draft), _Warnings()
-    logging.getLogger("wakeline").addHandler(warnings)
+    definition, warnings = Definition(draft), list[str]()
     try:
-        with definition.explaining():
-            pipe.send(_run(definition, tables, most_rows, warnings.said))
+        with warnings_to(warnings.append), definition.explaining():
+            pipe.send(_run(definition, tables, most_rows, warnings))
     except WakelineError as error:
         pipe.send(Problem.of(error))
 
@@ -189,12 +188,3 @@ class _Head(Writer):
         more = rows.head(self._most - self.rows.height)
         self.rows = pl.concat([self.rows, more], how="diagonal_relaxed")
         self.total += rows.height
-
-
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.said: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.said.append(record.getMessage())

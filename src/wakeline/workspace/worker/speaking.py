@@ -7,7 +7,7 @@ from collections.abc import Callable
 from threading import Lock
 
 from wakeline.core import alarms
-from wakeline.core.errors import CURRENT_KEY
+from wakeline.core.logs import item_prefix
 from wakeline.workspace.messages import Warned
 from wakeline.workspace.worker.link import Link
 
@@ -34,5 +34,4 @@ class Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != alarms.__name__:
-            item = "".join(f"{name}: " for name in CURRENT_KEY.get()[1:2])
-            self._link.tell(Warned(item + self._mask(record.getMessage())))
+            self._link.tell(Warned(item_prefix() + self._mask(record.getMessage())))
