@@ -139,11 +139,6 @@ class Stream(ABC):
         """The cursor is saved, so the rows taken so far will not be asked for again."""
 
     @property
-    def is_down(self) -> bool:
-        """Whether rows cannot arrive now. Such time is no track's silence."""
-        return False
-
-    @property
     def ended(self) -> bool:
         return False
 

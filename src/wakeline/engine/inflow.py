@@ -175,7 +175,7 @@ class Streams(Inflow):
                 rows = self._stamped(table.rows, before) if table.rows.height else None
                 if table.gone is not None and table.gone.height:
                     arrivals.gone[name] = self._stamped(table.gone, before)
-            if states[name][0] if name in states else stream.is_down:
+            if name in states and states[name][0]:
                 self._down.append(name)
             if stream.schema:
                 rows = self._early[name].admit(rows, stream.schema, self._now, outcome)
