@@ -7,22 +7,16 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
 
+from tests import support
+
 TOKEN = "main-token-for-tests"
-PATIENCE_S = int(os.environ.get("WAKELINE_PATIENCE_S", 120))
-
-
-def eventually(look, what="it", patience=PATIENCE_S):
-    """What `look` gives, once that is true."""
-    deadline, pause = time.monotonic() + patience, 0.02
-    while not (found := look()):
-        assert time.monotonic() < deadline, f"Waited in vain for {what}."
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
-    return found
+# Each look costs the server a request.
+eventually = partial(support.eventually, longest_pause=0.25)
 
 
 def write_items(folder, **kinds):

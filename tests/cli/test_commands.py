@@ -4,13 +4,13 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import httpx
 import pytest
 
 from tests.harness import IN_SQUARE, NEIGHBOUR, OUTSIDE, SQUARE, VANS, as_sent, van, zones
+from tests.support import eventually
 
 COMMAND = [sys.executable, "-m", "wakeline"]
 VISITS = {"visits": {"tool": "geofence", "with": "zones", "dwell_after": "30 s"}}
@@ -39,13 +39,6 @@ def started(*arguments):
             yield process
         finally:
             process.kill()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def lines(path):
@@ -118,7 +111,7 @@ def test_a_replay_that_is_stopped_and_killed_gives_each_event_once(tmp_path):
     for how in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
         goal = len(lines(log)) + 100
         with started("run", "job.yaml") as process:
-            wait_for(lambda goal=goal: len(lines(log)) > goal)
+            eventually(lambda goal=goal: len(lines(log)) > goal)
             process.send_signal(how)
             assert process.wait() == (0 if how == signal.SIGINT else -how)
     assert len(lines(log)) < len(expected)
@@ -150,15 +143,15 @@ def test_pushed_rows_meet_refreshed_fences_and_trouble_raises_alarms(tmp_path):
         url = said.split()[2].rstrip(".")
         client = httpx.Client(headers={"Authorization": "Bearer a-token-for-tests"})
         assert client.post(url, json=as_sent([van(0, IN_SQUARE)])).json()["accepted"] == 1
-        wait_for(lambda: lines(log))
+        eventually(lambda: lines(log))
         assert "Another process" in wakeline("run", "job.yaml", "--port", "0").stderr
 
         (tmp_path / "zones.csv").unlink()
-        wait_for(lambda: lines(alarms))
+        eventually(lambda: lines(alarms))
         status = client.get(url.replace("ingest/vans", "api/status")).json()
         assert [each["trouble"] for each in status["alarms"]] == ["refresh_failed"]
         fences(f'name,shape\na,"{NEIGHBOUR}"\n')
-        wait_for(lambda: len(lines(log)) == 2)
+        eventually(lambda: len(lines(log)) == 2)
         process.terminate()
         assert process.wait() == 0
     assert [(row["event"], row["cause"]) for row in lines(log)] == [

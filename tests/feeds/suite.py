@@ -7,7 +7,8 @@ from contextlib import closing, nullcontext
 import polars as pl
 import pytest
 
-from tests.feeds.support import KEYS, Consumer, eventually, hurry, message
+from tests.feeds.support import KEYS, Consumer, hurry, message
+from tests.support import eventually
 from wakeline.core.columns import RECEIVED
 from wakeline.core.units import wall_time
 

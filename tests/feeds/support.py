@@ -1,15 +1,14 @@
 """A stand-in for the engine: it opens a feed's stream, takes rows and commits the cursor."""
 
 import json
-import time
 
+from tests.support import eventually
 from wakeline.core.alarms import Alarms
 from wakeline.core.columns import TRACK
 from wakeline.core.units import wall_time
 from wakeline.engine.intake import open_stream, supervisor, trouble
 
 KEYS = {"track": "id", "time": "t", "x": "lon", "y": "lat"}
-DEADLINE_S = 30
 
 
 def row(track, **fields):
@@ -18,14 +17,6 @@ def row(track, **fields):
 
 def message(track, **fields):
     return json.dumps(row(track, **fields)).encode()
-
-
-def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + DEADLINE_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
-        time.sleep(0.005)
-    return result
 
 
 def hurry(monkeypatch):

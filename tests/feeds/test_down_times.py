@@ -3,8 +3,9 @@ from threading import Event
 
 import pytest
 
-from tests.feeds.support import KEYS, Consumer, eventually, message
+from tests.feeds.support import KEYS, Consumer, message
 from tests.servers import WebServer
+from tests.support import eventually
 from wakeline.connectors.http import HttpFeed
 from wakeline.connectors.poll import PollFeed, polled
 from wakeline.core.connector import Stream

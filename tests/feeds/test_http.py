@@ -13,7 +13,8 @@ import httpx
 import pytest
 
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, Consumer, eventually, message
+from tests.feeds.support import KEYS, Consumer, message
+from tests.support import eventually
 from wakeline.connectors.http import HttpFeed, bodies, listening, server
 from wakeline.core.errors import RunError
 

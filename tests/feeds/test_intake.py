@@ -9,7 +9,8 @@ import polars as pl
 import pytest
 from pydantic import SecretStr
 
-from tests.feeds.support import KEYS, eventually, message, row
+from tests.feeds.support import KEYS, message, row
+from tests.support import eventually
 from wakeline.core.columns import ID, RECEIVED, SHAPE, TIME, X
 from wakeline.core.errors import ConfigError, DiskFullError, RunError
 from wakeline.core.reading import InputOptions

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from tests.brokers import MockKafka, certificates, kafka, mock_kafka, unique  # noqa: F401
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, Consumer, eventually, message
+from tests.feeds.support import KEYS, Consumer, message
 from tests.servers import closed_port
+from tests.support import eventually
 from wakeline.connectors.kafka import KafkaFeed
 from wakeline.connectors.kafka.cluster import Cluster
 from wakeline.core.errors import ConfigError

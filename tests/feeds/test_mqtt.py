@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from tests.brokers import certificates, mosquitto, start_mosquitto  # noqa: F401
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, Consumer, eventually, message
+from tests.feeds.support import KEYS, Consumer, message
 from tests.servers import _program, free_port
-from tests.support import unavailable
+from tests.support import eventually, unavailable
 from wakeline.connectors.mqtt import MqttFeed
 from wakeline.core.errors import ConfigError
 

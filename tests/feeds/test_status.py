@@ -1,8 +1,8 @@
 import httpx
 
 from tests.cli.test_commands import LOG, started, write
-from tests.feeds.support import eventually
 from tests.servers import free_port
+from tests.support import eventually
 
 
 def test_the_cause_of_a_feed_that_is_down_shows_no_secret(tmp_path, monkeypatch):

@@ -10,9 +10,10 @@ from websockets.exceptions import ConnectionClosed
 
 from tests.arcgis import declared, error
 from tests.feeds.suite import FeedSuite
-from tests.feeds.support import eventually, message
+from tests.feeds.support import message
 from tests.feeds.test_websocket import Server
 from tests.servers import WebServer
+from tests.support import eventually
 from wakeline.connectors.stream_layer import StreamLayerFeed
 from wakeline.core.columns import TIME, X, Y
 

@@ -10,7 +10,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, eventually, message
+from tests.feeds.support import KEYS, message
+from tests.support import eventually
 from wakeline.connectors import websocket
 from wakeline.connectors.websocket import WebSocketFeed
 

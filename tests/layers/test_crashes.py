@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from tests.layers.support import NOON, Live, batch, fixes, in_delta, layers, stored
-from tests.outputs.suite import wait_until
+from tests.support import eventually
 from wakeline.core.occasion import Span
 from wakeline.core.units import DAY, SECOND, wall_time
 from wakeline.store.database import Database
@@ -114,7 +114,7 @@ def test_two_processes_that_are_killed_while_a_server_reads_and_tidies(tmp_path)
     for least in (100, 400, 800):
         writers = [start(0), start(1000)]
         try:
-            wait_until(lambda least=least: has_rows(least))
+            eventually(lambda least=least: has_rows(least))
             assert least < 800 or [each.wait(60) for each in writers] == [0, 0]
         finally:
             for each in writers:

@@ -6,12 +6,12 @@ class TestMine(OutputSuite):
         yield MyPeer()
 """
 
-import time
 from abc import ABC, abstractmethod
 
 import polars as pl
 import pytest
 
+from tests.support import eventually
 from wakeline.core import columns
 from wakeline.core.alarms import Alarms
 from wakeline.core.output import EVENT_ID
@@ -89,14 +89,6 @@ def shorten_waits(monkeypatch):
         monkeypatch.setattr(timing, name, 0.05)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return result
-
-
 class Run:
     """Plays the engine's part: commits rows, and tells the Outbox the time."""
 
@@ -138,7 +130,7 @@ class Run:
         self.outbox.deliver(self.now)
 
     def until(self, condition):
-        return wait_until(lambda: self.outbox.deliver(self.now) or condition())
+        return eventually(lambda: self.outbox.deliver(self.now) or condition())
 
     def until_failing(self, name="out"):
         return self.until(lambda: self.outbox.health[name]["last_error"])
@@ -241,7 +233,7 @@ class OutputSuite:
 def assert_received(run, peer, numbers, once=False):
     """These rows, in order; repeats only where allowed, and then under the same event_id."""
     numbers = list(numbers)
-    wait_until(lambda: len({int(row["n"]) for row in peer.received()}) >= len(numbers))
+    eventually(lambda: len({int(row["n"]) for row in peer.received()}) >= len(numbers))
     rows, may_repeat = peer.received(), run.outputs["out"].at_least_once
     got = [int(row["n"]) for row in rows]
     assert (list(dict.fromkeys(got)) if may_repeat and not once else got) == numbers

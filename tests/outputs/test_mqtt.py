@@ -6,7 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from tests.brokers import mosquitto, start_mosquitto  # noqa: F401
-from tests.outputs.suite import SCHEMA, OutputSuite, Peer, Run, make_rows, quick_retries, wait_until  # noqa: F401
+from tests.outputs.suite import SCHEMA, OutputSuite, Peer, Run, make_rows, quick_retries  # noqa: F401
+from tests.support import eventually
 from wakeline.connectors.mqtt import MqttOutput
 from wakeline.core.columns import TRACK
 from wakeline.core.errors import ConfigError
@@ -48,7 +49,7 @@ class Broker(Peer):
             run.send(rows)
             assert run.finish() == 0
             refused = [row["n"] for row in run.undelivered()]
-        wait_until(lambda: len(self.messages) >= rows.height - len(refused))
+        eventually(lambda: len(self.messages) >= rows.height - len(refused))
         return refused
 
 
@@ -91,7 +92,7 @@ def test_a_message_over_a_limit_that_is_not_announced_is_set_aside(start_mosquit
 def test_retain_keeps_each_tracks_latest_row(mosquitto, tmp_path):
     Broker(mosquitto).deliver(of_tracks(["a", "b", "a"]), tmp_path, retain=True)
     later = mosquitto.listen("vans/+")
-    wait_until(lambda: len(later) == 2)
+    eventually(lambda: len(later) == 2)
     assert {each.topic: json.loads(each.payload)["n"] for each in later} == {
         "vans/a": 2,
         "vans/b": 1,
@@ -107,7 +108,7 @@ def test_a_forbidden_topic_keeps_its_rows_queued(start_mosquitto, tmp_path):
         rules.write_text("topic readwrite #\n")
         broker.mosquitto.reload()
         assert run.finish() == 0
-    wait_until(lambda: len(broker.messages) >= 3)
+    eventually(lambda: len(broker.messages) >= 3)
     assert [row["n"] for row in broker.received()] == [0, 1, 2]
 
 

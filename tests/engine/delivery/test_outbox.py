@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 from tests.engine.delivery.support import Memory, fill_disk
-from tests.outputs.suite import NOON, SCHEMA, Run, make_rows, wait_until
-from tests.support import ROOT
+from tests.outputs.suite import NOON, SCHEMA, Run, make_rows
+from tests.support import ROOT, eventually
 from wakeline.connectors.file import FileOutput
 from wakeline.connectors.webhook import WebhookOutput
 from wakeline.core.errors import ConfigError, DiskFullError, RunError
@@ -247,7 +247,7 @@ def test_a_file_has_each_row_once_through_kills(tmp_path):
         command = [sys.executable, "-c", _SENDS_UNTIL_KILLED, tmp_path]
         with subprocess.Popen(command, cwd=ROOT) as process:
             try:
-                wait_until(lambda: file.stat().st_size > size)  # noqa: B023
+                eventually(lambda: file.stat().st_size > size)  # noqa: B023
                 time.sleep(chance.random() / 10)
             finally:
                 process.kill()

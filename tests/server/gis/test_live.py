@@ -7,7 +7,8 @@ from itertools import count
 from websockets.sync.client import connect
 
 from tests.server.gis.support import TRACKED, numbers, query, service, store, vans
-from tests.serving import PATIENCE_S, eventually, write_items
+from tests.serving import eventually, write_items
+from tests.support import PATIENCE_S
 
 NEWER = {"van": "secret", "lon": 33.25, "lat": 44.75}
 

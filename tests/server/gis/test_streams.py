@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.server.gis.support import TRACKED, service, store, vans
-from tests.serving import PATIENCE_S
+from tests.support import PATIENCE_S
 from wakeline.server.gis.esri.broadcast import FORBIDDEN, MOST_ROWS_BEHIND
 from wakeline.server.gis.esri.stream import MOST_PUBLIC_LISTENERS
 
