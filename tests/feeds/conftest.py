@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.feeds.support import Consumer, hurry
+from tests.feeds.support import KEYS, Consumer, Feed, hurry
 
 
 @pytest.fixture
@@ -10,3 +10,9 @@ def consumer(tmp_path, monkeypatch):
     hurry(monkeypatch)
     with closing(Consumer(tmp_path)) as consumer:
         yield consumer
+
+
+@pytest.fixture
+def put(consumer):
+    consumer.open(Feed(**KEYS))
+    return lambda messages, **options: consumer.stream.inbox.put(messages, **options)

@@ -1,10 +1,14 @@
 """A stand-in for the engine: it opens a feed's stream, takes rows and commits the cursor."""
 
 import json
+from typing import Any
+
+from pydantic import SecretStr
 
 from tests.support import eventually
 from wakeline.core.alarms import Alarms
 from wakeline.core.columns import TRACK
+from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.units import wall_time
 from wakeline.engine.intake import open_stream, supervisor, trouble
 
@@ -92,3 +96,15 @@ class Consumer:
 
     def until_connected(self):
         eventually(lambda: not self.stream.is_down, "the feed to connect")
+
+
+class Feed(ReceivingFeed):
+    kind = "test"
+    password: SecretStr | None = None
+    script: Any = None
+
+    def receive(self, inbox):
+        if self.script:
+            self.script(inbox)
+        inbox.connected()
+        inbox.stop.wait()

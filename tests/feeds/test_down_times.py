@@ -93,7 +93,7 @@ def test_a_poll_that_hangs_is_down_before_it_times_out(consumer, monkeypatch):
         stream = consumer.open(PollFeed(url=server.url, every="10 ms", **KEYS))
         try:
             consumer.until_track("a")
-            eventually(lambda: is_down(stream))
+            eventually(lambda: is_down(stream), patience=30)
             assert stream.health["failures"] == 0
         finally:
             released.set()

@@ -1,44 +1,17 @@
 import gzip
 import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any
 
-import polars as pl
 import pytest
-from pydantic import SecretStr
 
-from tests.feeds.support import KEYS, message, row
+from tests.feeds.support import KEYS, Feed, message, row
 from tests.support import eventually
 from wakeline.core.columns import ID, RECEIVED, SHAPE, TIME, X
-from wakeline.core.errors import ConfigError, DiskFullError, RunError
-from wakeline.core.reading import InputOptions
-from wakeline.core.receiving import OverloadedError, Receipt, ReceivingFeed
+from wakeline.core.receiving import Receipt
 from wakeline.core.units import DAY, HOUR, wall_time
-from wakeline.engine.intake import inbox, trouble, writer
-from wakeline.engine.intake.decoding import Message
-from wakeline.engine.intake.reading import MessageReader
+from wakeline.engine.intake import inbox, writer
 from wakeline.formats.rows import FeedReader
 from wakeline.store import feed_keys, feed_log
-
-
-class Feed(ReceivingFeed):
-    kind = "test"
-    password: SecretStr | None = None
-    script: Any = None
-
-    def receive(self, inbox):
-        if self.script:
-            self.script(inbox)
-        inbox.connected()
-        inbox.stop.wait()
-
-
-@pytest.fixture
-def put(consumer):
-    consumer.open(Feed(**KEYS))
-    return lambda messages, **options: consumer.stream.inbox.put(messages, **options)
 
 
 @pytest.fixture
@@ -301,116 +274,3 @@ def test_a_snapshot_ends_what_a_whole_reply_leaves_out(consumer):
     table = consumer.step()
     assert table.gone[ID].to_list() == ["b", "a"]
     assert table.rows[RECEIVED][0] < table.gone[RECEIVED][1]
-
-
-# Pushing back
-
-
-def test_a_full_log_refuses_or_waits(consumer):
-    stream = consumer.open(Feed(**KEYS, max_backlog=1))
-    stream.inbox.put([message("a")])
-    with pytest.raises(OverloadedError):
-        stream.inbox.put([message("b")], wait=False)
-    stream.inbox.stop.set()
-    with pytest.raises(OverloadedError, match="stopped"):
-        stream.inbox.put([message("b")])
-    assert consumer.until_track("a") == ["a"]
-
-
-def test_a_full_disk_stops_intake_until_there_is_room(consumer, put, tmp_path):
-    put([message("a")], cursor=1)
-    database, large = consumer.stream._log.database, [message("b", note="x" * 100_000)]
-    database.run("PRAGMA max_page_count = 1")
-    for messages in (large, [message("small")]):
-        with pytest.raises(DiskFullError, match="is full"):
-            put(messages, cursor=2, key="k", wait=False)
-    assert (consumer.stream.health["state"], consumer.stream.inbox.cursor) == ("disk_full", 1)
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(put, large, key="k")
-        assert consumer.until_track("a") == ["a"]
-        database.run("PRAGMA max_page_count = 100000")
-        assert waiting.result() == Receipt(1, 0)
-    assert consumer.until_track("b") == ["a", "b"]
-    assert consumer.alarms == [("disk_full", True), ("disk_full", False)]
-    with closing(sqlite3.connect(tmp_path / "feeds/vans.sqlite")) as file:
-        assert file.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-
-
-def test_the_room_of_a_large_backlog_is_given_back(consumer, put, monkeypatch):
-    monkeypatch.setattr(feed_log, "_MOST_SPARE_PAGES", 8)
-    put([message("a", note="x" * 1_000_000)])
-    consumer.step()
-    assert consumer.stream._log.database.run("PRAGMA page_count")[0][0] < 50
-
-
-# Alarms and failures
-
-
-@pytest.mark.parametrize("renamed", ["id", "t", "lon"])
-def test_a_key_field_that_is_gone_is_one_alarm(consumer, put, renamed):
-    put([message("a")])
-    for _ in range(3):
-        put([message("a").replace(f'"{renamed}"'.encode(), b'"other"')])
-    eventually(lambda: consumer.alarms)
-    assert f"'{renamed}'" in consumer.stream.health["cause"]
-    put([message("a")])
-    eventually(lambda: len(consumer.alarms) > 1)
-    assert consumer.alarms == [("key_field_gone", True), ("key_field_gone", False)]
-
-
-@pytest.mark.parametrize("stranger", [b'{"type": "heartbeat"}', b"pong"])
-def test_messages_that_are_no_rows_are_an_alarm_only_when_nothing_else_comes(
-    consumer, put, stranger
-):
-    for _ in range(3):
-        put([message("a")])
-        put([stranger] * 9)
-        assert consumer.stream.health["cause"] is None
-    put([stranger])
-    assert eventually(lambda: consumer.alarms) == [("key_field_gone", True)]
-
-
-def test_a_connection_that_keeps_dropping_is_one_alarm(consumer, monkeypatch):
-    monkeypatch.setattr(trouble, "STEADY_S", 60)
-
-    def drop(inbox):
-        inbox.connected()
-        raise RunError("Dropped.")
-
-    stream = consumer.open(Feed(script=drop))
-    eventually(lambda: consumer.alarms and stream.health["failures"] > 8)
-    assert consumer.alarms == [("feed_down", True)]
-
-
-@pytest.mark.parametrize("kind", [RunError, ValueError, SystemExit])
-def test_a_failure_is_tried_again_and_shows_no_secret(consumer, caplog, kind):
-    def fail(inbox):
-        raise kind("Wrong password: " + "hush")
-
-    stream = consumer.open(Feed(script=fail, password="hush"))
-    eventually(lambda: consumer.alarms and stream.health["failures"] > 1)
-    assert "hush" not in caplog.text + json.dumps(stream.health)
-
-
-def test_a_wrong_setting_stops_the_analytic(consumer):
-    def refuse(inbox):
-        raise ConfigError("There is no such topic.", "topic")
-
-    consumer.open(Feed(script=refuse))
-    with pytest.raises(ConfigError, match="no such topic"):
-        consumer.until(lambda: False)
-
-
-def test_a_panic_in_polars_costs_only_its_own_record(monkeypatch):
-    read = FeedReader.read
-
-    def panicking(self, records, received):
-        if "bad" in records.frame["id"]:
-            raise pl.exceptions.PanicException("out of range")
-        return read(self, records, received)
-
-    monkeypatch.setattr(FeedReader, "read", panicking)
-    messages = [Message(0, message("bad")), Message(1, message("good"))]
-    haul = MessageReader(InputOptions(**KEYS), set(), None).read(messages, wall_time())
-    assert pl.concat(haul.rows)["id"].to_list() == ["good"]
-    assert pl.concat(haul.rejects).height == 1
