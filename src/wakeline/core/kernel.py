@@ -12,6 +12,8 @@ import numba
 import numpy as np
 import platformdirs
 import polars as pl
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -52,6 +54,15 @@ def _cache_folder(own: Path) -> str:
     return str(folder)
 
 
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba would set up its whole compiler before it loads a kernel, which slows every start."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile a loop on its first call, and keep the result on disk.
 
@@ -61,7 +72,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     # The setting is global, and other Numba code in the process keeps its own cache.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
     try:
-        compiled = numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+        compiled = numba.njit(nogil=True, error_model="numpy")(function)
+        compiled._cache = _QuickCache(function)
     finally:
         numba.config.CACHE_DIR = theirs
     return cast(Callable[P, R], compiled)
