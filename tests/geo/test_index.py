@@ -145,6 +145,18 @@ def test_edits_equal_a_fresh_index():
         assert index.without_inside().tolist() == fresh.without_inside().tolist()
 
 
+def test_a_few_edits_among_many_fences_equal_a_fresh_index():
+    rng = np.random.default_rng(7)
+    figures = np.array([any_figure(rng, *PLACES["town"]) for _ in range(300)], dtype=object)
+    index, points = FenceIndex(shapes_of(figures)), Shapes(*scatter(rng, 60, *PLACES["town"]))
+    for number in range(8):
+        figures[number] = None if number % 3 == 1 else any_figure(rng, *PLACES["town"])
+        index.put([number], shapes_of(figures[[number]]))
+        fresh = FenceIndex(shapes_of(figures))
+        assert as_list(index.relate(points, "within")) == as_list(fresh.relate(points, "within"))
+        assert as_list(index.near(points, 50)) == as_list(fresh.near(points, 50))
+
+
 def test_points_and_lines_have_no_inside():
     line, point = shapely.LineString([(1, 1), (2, 2)]), shapely.Point(1, 1)
     figures = [line, line, point, point, None, shapely.box(1, 1, 2, 2)]

@@ -56,6 +56,32 @@ def test_a_small_margin_finds_what_a_large_one_does():
         assert as_list(index.near(points, metres)) == [each for each in every if each[2] <= metres]
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_a_search_for_the_nearest_misses_none_that_is_as_near(place):
+    rng, size = np.random.default_rng(5), PLACES[place][2] * 1e5
+    twins = [any_figure(rng, *PLACES[place]) for _ in range(6)] * 2
+    index = FenceIndex(shapes_of(twins, np.tile(rng.choice([0, size / 9], 6), 2)))
+    points = Shapes(*scatter(rng, 300, *PLACES[place]))
+
+    def nearest(near):
+        least = np.full(len(points), np.inf)
+        np.minimum.at(least, near.row, near.distance)
+        return [each for each in as_list(near) if each[2] == least[each[0]]]
+
+    for metres in (size / 10, 2e7):
+        pruned = index.near(points, metres, only_nearest=True)
+        assert nearest(pruned) == nearest(index.near(points, metres))
+
+
+def test_many_rows_at_once_find_what_few_do():
+    rng = np.random.default_rng(6)
+    index = FenceIndex(shapes_of([any_figure(rng, *PLACES["town"]) for _ in range(3)]))
+    x, y = scatter(rng, 500, *PLACES["town"])
+    few, many = (index.near(Shapes(np.tile(x, n), np.tile(y, n)), 50) for n in (1, 120))
+    assert many.row.tolist() == (few.row + 500 * np.arange(120)[:, None]).ravel().tolist()
+    assert many.distance.tolist() == few.distance.tolist() * 120
+
+
 def test_an_edge_all_round_the_world():
     index = FenceIndex(shapes_of([shapely.box(-180, -90, 180, -60)]))
     near = index.near(Shapes(np.array([-180.0, 3.0, 179.9]), np.full(3, -59.0)), 2e5)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from wakeline.core.kernel import Floats, Indexes, Ints, Record, Records, inline, kernel
+from wakeline.core.kernel import Flags, Floats, Indexes, Ints, Record, Records, inline, kernel
 from wakeline.geo.orientation import orientation
-from wakeline.geo.prefetch import prefetch
+from wakeline.geo.prefetch import AHEAD, prefetch, prefetch_ahead
 
 OUTSIDE, INSIDE, BORDER = 0, 1, 2
 
@@ -30,7 +30,8 @@ PIECE = np.dtype(
         ("north", np.float64),
         ("radius", np.float64),
         ("first_vertex", np.int64),
-        ("vertices", np.int64),
+        ("vertices", np.int32),
+        ("first_node", np.int32),
     ]
 )
 
@@ -46,12 +47,14 @@ class Store(NamedTuple):
     # Strip s holds edges[strips[s] : strips[s + 1]].
     strips: Indexes
     edges: Indexes
+    # By vertex, whether an edge starts at it.
+    starts_edge: Flags
+    # The boxes of each piece's tree of edges.
+    nodes: Floats
 
 
-# How many steps before its use memory is asked for.
-_AHEAD = 16
 # Beyond this many cells, looking at the edges themselves is as quick.
-_MOST_CELLS_READ = 64
+_MOST_CELLS_READ = 25
 
 
 @kernel
@@ -65,7 +68,7 @@ def keep_covered(
     cell, key, border = scratch[0], scratch[1], scratch[2]
     boxed = 0
     for n in range(len(row)):
-        prefetch(store.pieces, piece[min(n + _AHEAD, len(row) - 1)])
+        prefetch_ahead(store.pieces, piece, n)
         point, number = row[n], piece[n]
         in_box, at = _locate(store.pieces[number], x[point], y[point])
         row[boxed], piece[boxed], cell[boxed] = point, number, at
@@ -74,7 +77,7 @@ def keep_covered(
 
     borders = 0
     for n in range(boxed):
-        prefetch(store.cells, cell[min(n + 2 * _AHEAD, boxed - 1)] >> 2)
+        prefetch(store.cells, cell[min(n + 2 * AHEAD, boxed - 1)] >> 2)
         state = cell_state(store, cell[n])
         cell[n], border[borders] = state, n
         borders += state == BORDER
@@ -100,9 +103,9 @@ def _settle(
     last = len(border) - 1
     for step, n in enumerate(border):
         # A strip leads to entries, and those to vertices: each is fetched a stage earlier.
-        prefetch(store.strips, state[border[min(step + _AHEAD, last)]])
-        prefetch(store.edges, store.strips[state[border[min(step + _AHEAD // 2, last)]]])
-        soon = border[min(step + _AHEAD // 4, last)]
+        prefetch(store.strips, state[border[min(step + AHEAD, last)]])
+        prefetch(store.edges, store.strips[state[border[min(step + AHEAD // 2, last)]]])
+        soon = border[min(step + AHEAD // 4, last)]
         prefetch(store.pieces, piece[soon])
         for entry in range(store.strips[state[soon]], store.strips[state[soon] + 1]):
             prefetch(store.xy, store.edges[entry])

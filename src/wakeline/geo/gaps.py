@@ -6,15 +6,18 @@ import numpy as np
 import shapely
 
 from wakeline.core.kernel import Floats, Indexes, Ints, Record, frozen, inline, kernel
-from wakeline.geo.cover import Store, covers, edge_ends, is_clear, strip_at
-from wakeline.geo.distance import LEAST_METRES_A_DEGREE, distance, eastward
-from wakeline.geo.edge_distance import edge_distance, least_scales, nearest_on_map
-from wakeline.geo.paths import offsets
+from wakeline.geo.cover import Store, covers, edge_ends, is_clear
+from wakeline.geo.distance import LEAST_METRES_A_DEGREE, distance
+from wakeline.geo.edge_distance import least_scales
+from wakeline.geo.edge_tree import MOST_WAITING, to_box, to_nearest_edge
+from wakeline.geo.paths import Paths, offsets
 from wakeline.geo.pieces import Pieces
 from wakeline.geo.shapes import Geometries
 
 # Edges curve, so two may be nearest between their vertices; at this many degrees, by under 1 ppm.
 _LONGEST_EDGE = 0.05
+# So that rounding never rules out a piece that is just as near as another.
+_SLACK = 1e-6
 
 
 def gaps(
@@ -25,7 +28,7 @@ def gaps(
     The piece's radius plays no part.
     """
     least = np.empty(len(piece))
-    runs = frozen(first.astype(np.int64)), frozen(count)
+    runs = frozen(first.astype(np.int64)), frozen(count.astype(np.int64))
     _least_gaps(store, frozen(piece), frozen(xy), *runs, frozen(reach), least)
     return least
 
@@ -40,7 +43,7 @@ def shape_gaps(
     used, which = np.unique(shape, return_inverse=True)
     others = Pieces()
     dense = shapely.segmentize(shapes[used], _LONGEST_EDGE)
-    others.add(np.arange(len(used), dtype=np.int32), dense, np.zeros(len(used)))
+    others.add(np.arange(len(used), dtype=np.int32), Paths.of(dense), np.zeros(len(used)))
 
     # Each pair becomes one for each part of its shape.
     parts = np.bincount(others.fence, minlength=len(used))
@@ -61,16 +64,46 @@ def _vertices(store: Store, piece: Indexes) -> tuple[Floats, Ints, Ints]:
 def _least_gaps(
     store: Store, piece: Indexes, xy: Floats, first: Ints, count: Ints, reach: Floats, least: Floats
 ) -> None:
+    waiting = np.empty(MOST_WAITING, np.int64)
     for pair in range(len(piece)):
         least[pair], limit = math.inf, reach[pair]
         for point in range(first[pair], first[pair] + count[pair]):
-            gap = _gap(store, store.pieces[piece[pair]], xy[point, 0], xy[point, 1], limit)
+            gap = _gap(store, store.pieces[piece[pair]], xy[point, 0], xy[point, 1], limit, waiting)
             if gap <= limit:
                 least[pair] = limit = gap
 
 
+@kernel
+def nearest_gaps(
+    store: Store, piece: Indexes, xy: Floats, point: Indexes, radii: Floats, metres: float
+) -> Floats:
+    """As `gaps`, for pairs in the order of their points. It may be infinite where another piece
+    is nearer to the point, radii counted."""
+    least, waiting = np.full(len(piece), math.inf), np.empty(MOST_WAITING, np.int64)
+    bounds = np.empty(len(piece))
+    start = end = 0
+    while end < len(piece):
+        start, x, y = end, xy[point[end], 0], xy[point[end], 1]
+        while end < len(piece) and point[end] == point[start]:
+            end += 1
+        scales, likeliest = least_scales(y, metres + radii[start:end].max()), start
+        for pair in range(start, end):
+            squared = to_box(x, y, _box(store.pieces[piece[pair]]), scales)
+            bounds[pair] = math.sqrt(squared) - radii[pair]
+            likeliest = pair if bounds[pair] < bounds[likeliest] else likeliest
+
+        limit = metres
+        for turn in range(start, end):
+            pair = likeliest if turn == start else start if turn == likeliest else turn
+            if bounds[pair] <= limit:
+                reach = limit + radii[pair]
+                least[pair] = _gap(store, store.pieces[piece[pair]], x, y, reach, waiting)
+                limit = min(limit, max(least[pair] - radii[pair], 0.0) * (1 + _SLACK) + _SLACK)
+    return least
+
+
 @inline
-def _gap(store: Store, piece: Record, x: float, y: float, limit: float) -> float:
+def _gap(store: Store, piece: Record, x: float, y: float, limit: float, waiting: Ints) -> float:
     """Metres to the piece; if that is beyond the limit, any greater number."""
     rise = limit / LEAST_METRES_A_DEGREE
     if y + rise < piece["south"] or y - rise > piece["north"]:
@@ -83,34 +116,13 @@ def _gap(store: Store, piece: Record, x: float, y: float, limit: float) -> float
         piece_x, piece_y, _, _ = edge_ends(store, piece["first_vertex"])
         return distance(x, y, piece_x, piece_y)
     scales = least_scales(y, limit)
-    half = (piece["east"] - piece["west"]) / 2
-    if (abs(eastward(x, piece["west"] + half)) - half) * scales[0] > limit:
+    if to_box(x, y, _box(piece), scales) > limit * limit:
         return math.inf
     if is_clear(store, piece, x, y, limit / scales[0], rise):
         return math.inf
-
-    # The edge that is nearest on a flat map is measured first, which rules out nearly all others.
-    nearest, least_squared = -1, limit * limit
-    for entry in _entries(store, piece, y, limit):
-        squared, _ = nearest_on_map(x, y, edge_ends(store, store.edges[entry]), scales)
-        if squared <= least_squared:
-            nearest, least_squared = store.edges[entry], squared
-    if nearest < 0:
-        return math.inf
-    least = edge_distance(x, y, edge_ends(store, nearest), limit)
-    limit = min(limit, least)
-    scales = least_scales(y, limit)
-    for entry in _entries(store, piece, y, limit):
-        edge = edge_ends(store, store.edges[entry])
-        if store.edges[entry] != nearest and nearest_on_map(x, y, edge, scales)[0] < limit * limit:
-            least = min(least, edge_distance(x, y, edge, limit))
-            limit = min(limit, least)
-    return least
+    return to_nearest_edge(store, piece, x, y, limit, waiting)
 
 
 @inline
-def _entries(store: Store, piece: Record, y: float, metres: float) -> range:
-    """The entries of all strips within reach of a latitude. Some edges are among them twice."""
-    rise = metres / LEAST_METRES_A_DEGREE
-    lowest, highest = strip_at(piece, y - rise), strip_at(piece, y + rise)
-    return range(store.strips[lowest], store.strips[highest + 1])
+def _box(piece: Record) -> tuple[float, float, float, float]:
+    return piece["west"], piece["south"], piece["east"], piece["north"]

@@ -50,6 +50,15 @@ class Paths(NamedTuple):
             shapely.get_coordinates(parts), length[length > 0], part[length > 0], dimension, owner
         )
 
+    @classmethod
+    def of_points(cls, x: Floats, y: Floats) -> Self:
+        """Those that are known, with no Shapely object made for any."""
+        owner = np.flatnonzero(np.isfinite(x + y))
+        ones = np.ones(len(owner), np.int64)
+        return cls(
+            np.column_stack([x[owner], y[owner]]), ones, np.arange(len(owner)), 0 * ones, owner
+        )
+
     @property
     def starts_edge(self) -> Flags:
         """Per vertex, whether its path goes on."""

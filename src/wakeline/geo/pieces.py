@@ -17,8 +17,8 @@ from wakeline.geo.cover import (
     edge_ends,
     strip_at,
 )
+from wakeline.geo.edge_tree import fill_tree, node_counts
 from wakeline.geo.paths import Paths, offsets
-from wakeline.geo.shapes import Geometries
 
 _CELLS_A_VERTEX = 20
 _LEAST_SIDE, _MOST_SIDE = 16, 1024
@@ -38,13 +38,17 @@ class Pieces:
             np.zeros(0, np.uint8),
             np.zeros(0, np.int32),
             np.zeros(0, np.int32),
+            np.zeros(0, np.bool_),
+            np.zeros((0, 4)),
         )
         # Per piece; the box of one that was dropped is NaN.
         self.boxes: Floats = np.zeros((0, 4))
         self.radius: Floats = np.zeros(0)
         self.fence: Indexes = np.zeros(0, np.int32)
-        self._used = (0, 0, 0, 0, 0)  # of each array of the store
+        self._used = (0,) * len(self.store)  # of each array of the store
         self._dropped_vertices = 0
+        # How many pieces have been added and dropped.
+        self.edits = 0
 
     @property
     def mostly_dropped(self) -> bool:
@@ -55,36 +59,41 @@ class Pieces:
         gone = np.flatnonzero(fences.take(self.fence))
         gone = gone[~np.isnan(self.boxes[gone, 0])]
         self.boxes[gone] = np.nan
+        self.edits += len(gone)
         self._dropped_vertices += int(self.store.pieces["vertices"][gone].sum())
 
-    def add(self, fences: Indexes, geometries: Geometries, radius: Floats) -> None:
-        paths = _with_points_as_edges(Paths.of(geometries))
+    def add(self, fences: Indexes, paths: Paths, radius: Floats) -> None:
+        paths = _with_points_as_edges(paths)
         if not len(paths.owner):
             return
-        first_piece, first_vertex, first_byte, first_strip, first_entry = self._used
+        first_piece, first_vertex, first_byte, first_strip, first_entry, _, first_node = self._used
         vertices = np.bincount(paths.part, paths.length).astype(np.int64)
         side = np.sqrt(_CELLS_A_VERTEX * vertices).clip(_LEAST_SIDE, _MOST_SIDE).astype(np.int64)
         side[paths.dimension == 0] = 2
         side += side % 2  # whole bytes
         vertex, cell = first_vertex + offsets(vertices), 4 * first_byte + offsets(side * side)
+        node = first_node + offsets(node_counts(vertices))
 
         # For strips and their edges, these are the most that `_fill_strips` can need.
         count = len(vertices)
         ends = (first_piece + count, int(vertex[-1]), int(cell[-1]) // 4)
         most = (first_strip + len(paths.xy) // 2 + 2 * count, first_entry + 3 * len(paths.xy))
-        self.store = Store(*map(_with_room, self.store, self._used, ends + most))
+        last = (int(vertex[-1]), int(node[-1]))
+        self.store = Store(*map(_with_room, self.store, self._used, ends + most + last))
+        self.store.starts_edge[first_vertex : vertex[-1]] = paths.starts_edge
         self.store.xy[first_vertex : vertex[-1]] = paths.xy
         added = self.store.pieces[first_piece : first_piece + count]
         added["fence"], added["radius"] = fences[paths.owner], radius[paths.owner]
         added["first_vertex"], added["vertices"] = vertex[:-1], vertices
         added["first_cell"], added["side"] = cell[:-1], side
-        added["dimension"] = paths.dimension
-        self._used = ends + _lay_out(self.store, added, paths.starts_edge, first_strip, first_entry)
+        added["dimension"], added["first_node"] = paths.dimension, node[:-1]
+        self._used = ends + _lay_out(self.store, added, first_strip, first_entry) + last
 
         boxes = np.column_stack([added[name] for name in ("west", "south", "east", "north")])
         self.boxes = np.concatenate([self.boxes, boxes])
         self.radius = np.concatenate([self.radius, added["radius"]])
         self.fence = np.concatenate([self.fence, added["fence"]])
+        self.edits += count
 
 
 def _with_points_as_edges(paths: Paths) -> Paths:
@@ -105,14 +114,12 @@ def _with_room(array: NDArray[Any], used: int, needed: int) -> NDArray[Any]:
 
 
 @kernel
-def _lay_out(
-    store: Store, added: Records, starts_edge: Flags, strip: int, entry: int
-) -> tuple[int, int]:
-    """Give new pieces their boxes, strips and cells. Returns the strips and entries now used."""
+def _lay_out(store: Store, added: Records, strip: int, entry: int) -> tuple[int, int]:
+    """Give new pieces their boxes, trees, strips and cells. Returns the strips and entries used."""
     for piece in added:
-        first = piece["first_vertex"] - added[0]["first_vertex"]
-        is_edge = starts_edge[first : first + piece["vertices"]]
+        is_edge = store.starts_edge[piece["first_vertex"] :][: piece["vertices"]]
         _measure(store, piece, is_edge)
+        fill_tree(store, piece)
         piece["first_strip"] = strip
         entry = _fill_strips(store, piece, is_edge, entry)
         strip += piece["strips"] + 1

@@ -7,7 +7,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from wakeline.core.kernel import inline
+from wakeline.core.kernel import Indexes, inline
+
+# How many steps before its use memory is asked for.
+AHEAD = 16
+
+
+@inline
+def prefetch_ahead(array: NDArray[Any], indexes: Indexes, step: int) -> None:
+    """For a loop that reads `array[indexes[step]]`."""
+    prefetch(array, indexes[min(step + AHEAD, len(indexes) - 1)])
 
 
 @inline

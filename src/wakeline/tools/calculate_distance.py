@@ -9,7 +9,7 @@ from wakeline.core.schema import Key
 from wakeline.core.tool import Context, Reference, ReferringTool
 from wakeline.core.units import Distance, quantity
 from wakeline.geo.shapes import Shapes
-from wakeline.tools.parts.changing_rows import reference_rows
+from wakeline.tools.parts.changing_rows import ChangingRows, reference_rows
 from wakeline.tools.parts.matcher import Matcher, Question
 from wakeline.tools.parts.reference_rows import ReferenceRows
 from wakeline.tools.parts.results import ComputingTool, Results
@@ -65,14 +65,18 @@ class CalculateDistance(ComputingTool, ReferringTool):
         shapes, limit = Shapes.of(rows), min(self.within, _HALF_THE_EARTH)
         nearest, metres = np.full(rows.height, -1), np.full(rows.height, np.nan)
         open_rows, reach = np.flatnonzero(~np.isnan(shapes.x)).astype(np.int32), _FIRST_REACH
+        all_count = not (isinstance(others, ChangingRows) or others.is_timed)
         while len(open_rows):
-            row, other, distance = others.index.near(shapes.take(open_rows), min(reach, limit))
+            row, other, distance = others.index.near(
+                shapes.take(open_rows), min(reach, limit), only_nearest=all_count
+            )
             row = open_rows[row]
             kept = matcher.fitting(rows, row, other)
             row, other, distance = row[kept], other[kept], distance[kept]
-            order = np.lexsort((distance, row))
-            best = order[np.flatnonzero(np.diff(row[order], prepend=-1))]
-            nearest[row[best]], metres[row[best]] = other[best], distance[best]
+            np.fmin.at(metres, row, distance)
+            best = np.flatnonzero(distance == metres[row])
+            best = best[np.diff(row[best], prepend=-1) > 0]
+            nearest[row[best]] = other[best]
             if reach >= limit:
                 break
             open_rows, reach = open_rows[nearest[open_rows] < 0], reach * _WIDENING

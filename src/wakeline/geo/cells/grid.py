@@ -9,7 +9,8 @@ import polars as pl
 import shapely
 
 from wakeline.core.columns import SHAPE, X, Y
-from wakeline.core.kernel import Floats, Ints, ints
+from wakeline.core.digest import mix
+from wakeline.core.kernel import Floats, Ints, frozen, ints, kernel
 from wakeline.geo.distance import LEAST_METRES_A_DEGREE
 from wakeline.geo.shapes import Geometries
 from wakeline.geo.space import chord, in_space
@@ -109,7 +110,28 @@ def _in_order(numbers: Ints) -> Ints:
 
 def distinct(numbers: Ints) -> tuple[Ints, Ints]:
     """The different numbers in order, and where among them each of the given ones is."""
-    given, each = pl.Series(numbers), pl.Series(_in_order(numbers))
-    # Hashing beats NumPy's sort several times over where most numbers are repeats.
-    places = given.replace_strict(each, pl.int_range(len(each), eager=True), return_dtype=pl.Int64)
-    return ints(each), ints(places)
+    each, places = _as_met(frozen(numbers))
+    order = np.argsort(each)
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order))
+    return frozen(each.take(order)), frozen(ranks.take(places))
+
+
+@kernel
+def _as_met(numbers: Ints) -> tuple[Ints, Ints]:
+    """The same, unsorted. Hashing beats a sort several times over where most are repeats."""
+    size = 2
+    while size < 2 * len(numbers):
+        size *= 2
+    table, count = np.full(size, -1, np.int32), 0
+    each, places = np.empty(len(numbers), np.int64), np.empty(len(numbers), np.int64)
+    for row, number in enumerate(numbers):
+        # Neighbours in a row of cells stay near each other in the table.
+        at = (np.int64(mix(np.uint64(0), number >> 3)) + (number & 7)) & (size - 1)
+        while table[at] >= 0 and each[table[at]] != number:
+            at = (at + 1) & (size - 1)
+        if table[at] < 0:
+            table[at], each[count] = count, number
+            count += 1
+        places[row] = table[at]
+    return each[:count], places

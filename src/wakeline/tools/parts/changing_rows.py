@@ -9,6 +9,7 @@ import polars as pl
 from wakeline.core.board import ARRIVED, AS_OF, CHANGE_COLUMNS, GONE, RANK, Following
 from wakeline.core.columns import ID, POSITION, RADIUS, SHAPE, STAMPS, TIME, TRACK
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import rows_at
 from wakeline.core.kernel import Indexes, Ints, ints
 from wakeline.core.schema import conform
 from wakeline.core.tool import Referenced
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # Rows that are gone keep their numbers until they are this many, and the majority.
 _FEWEST_SWEPT = 64
+# Gathering copies every shape, so a few changes are put between slices instead.
+_MOST_SLICED = 32
 
 
 def reference_rows(referenced: Referenced, window: int | None) -> ReferenceRows:
@@ -71,11 +74,12 @@ class ChangingRows(ReferenceRows):
     def preview(self, changes: pl.DataFrame) -> None:
         self._put(np.arange(self._settled, self._settled + changes.height), changes)
         self.rows = pl.concat([self.rows, changes])
-        born = (pl.int_range(pl.len()) - self._settled + 1).clip(0)
-        lives = self.rows.select(RANK, GONE, born=born).with_columns(
-            dies=pl.when(GONE).then(0).otherwise(pl.col("born").shift(-1).over(RANK))
-        )
-        self._lives = ints(lives["born"]), ints(lives["dies"].fill_null(NEVER))
+        born = np.maximum(np.arange(self.rows.height) - self._settled + 1, 0)
+        dies, ranks = np.full(len(born), NEVER), ints(self.rows[RANK])
+        by_rank = np.argsort(ranks, kind="stable")
+        is_replaced = np.diff(ranks[by_rank]) == 0
+        dies[by_rank[:-1][is_replaced]] = born[by_rank[1:][is_replaced]]
+        self._lives = born, np.where(self.rows[GONE].to_numpy(), 0, dies)
         self.version += 1
 
     def apply(self, changes: pl.DataFrame) -> bool:
@@ -85,18 +89,17 @@ class ChangingRows(ReferenceRows):
         self._sweep()
 
         # A new rank is higher than all before it, so it takes the next number.
-        changes = changes.unique(RANK, keep="last", maintain_order=True).sort(RANK)
+        _, from_end = np.unique(ints(changes[RANK])[::-1], return_index=True)
+        changes = rows_at(changes, changes.height - 1 - from_end)
         numbers = np.searchsorted(ints(self.rows[RANK]), ints(changes[RANK]))
         added = int((numbers == self._settled).sum())
         numbers[len(numbers) - added :] += np.arange(added)
         compared = [name for name in changes.columns if name not in (*STAMPS, ARRIVED)]
         differs = bool(added) or not self.rows[numbers][compared].equals(changes[compared])
 
-        source = np.arange(self._settled + added)
-        source[numbers] = self._settled + np.arange(len(numbers))
         if differs:
             self._put(numbers, changes)
-        self.rows = pl.concat([self.rows, changes]).gather(source)
+        self.rows = _spliced(self.rows, numbers, changes)
         self._settled = self.rows.height
         self.version += 1
         return differs
@@ -149,7 +152,22 @@ class ChangingRows(ReferenceRows):
             self._put(np.arange(rows.height), rows)
 
 
+def _spliced(rows: pl.DataFrame, numbers: Ints, changes: pl.DataFrame) -> pl.DataFrame:
+    """With the changes at these rising numbers, of which the last may add rows."""
+    if len(numbers) > _MOST_SLICED:
+        source = np.arange(max(rows.height, numbers[-1] + 1))
+        source[numbers] = rows.height + np.arange(len(numbers))
+        return rows_at(pl.concat([rows, changes], rechunk=True), source)
+    parts, start = [], 0
+    for change, number in enumerate(numbers.tolist()):
+        parts += [rows.slice(start, number - start), changes.slice(change, 1)]
+        start = number + 1
+    return pl.concat([*parts, rows.slice(start)], rechunk=True)
+
+
 def _shapes(changes: pl.DataFrame) -> Shapes:
+    if not changes[GONE].any():
+        return Shapes.of(changes)
     position = [name for name in POSITION if name in changes]
     return Shapes.of(
         changes.select(pl.when(~pl.col(GONE)).then(name).alias(name) for name in position)
