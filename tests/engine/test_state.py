@@ -20,8 +20,10 @@ BEFORE = {"before": {"tool": "calculate_field", "fields": {"was": "prev(t)"}}}
 def test_slots_stay_one_to_one_as_tracks_come_and_go():
     rng, slots, known = random.Random(1), Slots(), {}
     for _ in range(60):
-        names = [f"track {rng.randrange(900)}" for _ in range(150)]
-        assigned, new = slots.assign(pl.Series(names))
+        # Of 10 to 14 bytes, since those up to 12 are hashed in another way.
+        names = [f"track no {number**2 // 9}" for number in rng.choices(range(900), k=150)]
+        chunks = [pl.Series(["cut off", *names[:50]])[1:], pl.Series(names[50:])]
+        assigned, new = slots.assign(pl.concat(chunks))
         assert {names[row] for row in new} == set(names) - known.keys()
         assert all(
             known.setdefault(n, slot) == slot for n, slot in zip(names, assigned, strict=True)

@@ -6,9 +6,10 @@ from itertools import accumulate
 
 import polars as pl
 
-from wakeline.core.columns import NOW, TIME
+from wakeline.core.columns import NOW, TIME, X, Y
 from wakeline.core.connector import Pieces, Table
 from wakeline.core.errors import RunError
+from wakeline.core.frames import with_series
 from wakeline.core.room import buffer_bytes, rows_within
 from wakeline.core.units import NEVER
 from wakeline.engine.ahead import ahead
@@ -76,10 +77,15 @@ def in_batches(streams: Mapping[str, Iterable[pl.DataFrame]], size: int) -> Iter
             # The leader may have more rows at this instant, which those after it must wait for.
             count = rows[NOW].search_sorted(now, "left" if leader in taken else "right")
             if count:
-                taken[name], heads[name] = rows.head(count), rows.slice(count)
+                taken[name], heads[name] = _for_kernels(rows.head(count)), rows.slice(count)
             if count == rows.height:
                 del heads[name]
         yield Arrivals(now, taken)
+
+
+def _for_kernels(rows: pl.DataFrame) -> pl.DataFrame:
+    """What kernels read is put in one piece here, or else every step would do it again."""
+    return with_series(rows, *(rows[name].rechunk() for name in (TIME, NOW, X, Y) if name in rows))
 
 
 def _cut(frames: Iterable[pl.DataFrame], most_rows: int) -> Iterator[pl.DataFrame]:

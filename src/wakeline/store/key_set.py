@@ -22,11 +22,11 @@ class KeysInMemory:
         self._keys = pl.DataFrame(schema=KEYS)
 
     def find(self, keys: pl.Series) -> pl.DataFrame:
-        return self._keys.filter(pl.col("key").is_in(keys.implode()))
+        return self._keys.join(keys.to_frame("key"), on="key")
 
     def put(self, keys: pl.DataFrame, forget_before: int) -> None:
-        others = self._keys.join(keys, on="key", how="anti")
-        self._keys = pl.concat([others, keys]).filter(pl.col("seen") >= forget_before)
+        old, new = (each.filter(pl.col("seen") >= forget_before) for each in (self._keys, keys))
+        self._keys = pl.concat([old.join(new, on="key", how="anti"), new])
 
 
 class KeysOnDisk:

@@ -8,6 +8,7 @@ from wakeline.core.digest import mix
 from wakeline.core.kernel import Codes, Digests, Indexes, Ints, Record, Records, inline, kernel
 from wakeline.core.moments import EXPIRY, FIRST, LATE, NEXT, RETEST, TICK
 from wakeline.core.units import NEVER
+from wakeline.geo.prefetch import prefetch_ahead
 
 UNUSED = 0
 ACTIVE = 1
@@ -69,6 +70,7 @@ def schedule(
     count = 0
     for row in range(len(slots)):
         slot, time, now = slots[row], times[row], nows[row]
+        prefetch_ahead(clocks, slots, row)
         track = clocks[slot]
         silence = now - timing.downtime - timing.grace - track["arrived"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.digest import digest_texts
-from wakeline.core.kernel import Flags, Indexes, Ints, Records
+from wakeline.core.kernel import Flags, Indexes, Ints, Records, kernel
 from wakeline.core.operators import TrackOperator
 from wakeline.core.pool import END
 from wakeline.core.schema import Schema
@@ -61,9 +61,7 @@ class TrackState:
     def distinct(self, slots: Indexes) -> Indexes:
         if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.clocks):
             return np.unique(slots)
-        flags = np.zeros(len(self.clocks), np.bool_)
-        flags[slots] = True
-        return self.where(flags)
+        return self.where(_flagged(slots, len(self.clocks)))
 
     def set_wake(self, slots: Indexes, window: int) -> None:
         self._wake[slots] = times = wake_times(self.clocks.take(slots), self.due[slots], window)
@@ -101,3 +99,11 @@ class TrackState:
             self.pool.first = grown(self.pool.first, size, END)
         for history in self.histories.values():
             history.resize(size)
+
+
+@kernel
+def _flagged(slots: Indexes, size: int) -> Flags:
+    flags = np.zeros(size, np.bool_)
+    for slot in slots:
+        flags[slot] = True
+    return flags

@@ -1,5 +1,6 @@
 """Parquet, which is GeoParquet where rows have a position."""
 
+from base64 import b64encode
 from typing import Any
 
 import orjson
@@ -13,6 +14,7 @@ from wakeline.geo.encode import to_wkb
 _ROW_GROUP = 2**17
 # Rows with long lines fill a group sooner.
 _GROUP_BYTES = 2**25
+_TEXT = (pl.String, pl.Binary)
 
 
 class Parquet(Encoder):
@@ -28,17 +30,20 @@ class Parquet(Encoder):
         self._waiting: list[pl.DataFrame] = []
         self._waiting_rows = self._waiting_bytes = 0
         empty = self._shown(self.schema.empty())
-        layout = _to_arrow(empty).schema
-        if self.schema.has("position"):
-            layout = layout.with_metadata({"geo": orjson.dumps(self._geo_metadata())})
         # Dictionaries would double the time to write, for files a twentieth smaller.
         self._file = ParquetWriter(
             self.path,
-            layout,
+            _to_arrow(empty).schema,
             compression="snappy",
             use_dictionary=False,
-            write_statistics=[name for name, kind in empty.schema.items() if kind != pl.Binary],
+            # Rows are in time order, so the range of a text would let a reader skip nothing.
+            write_statistics=[name for name, kind in empty.schema.items() if kind not in _TEXT],
+            store_schema=False,
         )
+        notes = {"geo": orjson.dumps(self._geo_metadata())} if self.schema.has("position") else {}
+        # Not every reader knows the newer Arrow types, so the file names the older ones.
+        layout = empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.with_metadata(notes)
+        self._file.add_key_value_metadata({**notes, "ARROW:schema": b64encode(layout.serialize())})
 
     def write(self, rows: pl.DataFrame) -> None:
         self._waiting.append(self._shown(rows))
@@ -78,5 +83,9 @@ class Parquet(Encoder):
 
 
 def _to_arrow(rows: pl.DataFrame) -> Any:
-    # The file records its Arrow types, and not every reader knows the newer ones.
-    return rows.to_arrow(compat_level=pl.CompatLevel.oldest())
+    """Text stays as Polars keeps it, which saves a copy. Arrow cannot write that nested."""
+    import pyarrow
+
+    views, older = pl.CompatLevel.newest(), pl.CompatLevel.oldest()
+    columns = [c.to_arrow(compat_level=views if c.dtype in _TEXT else older) for c in rows]
+    return pyarrow.table(columns, rows.columns)

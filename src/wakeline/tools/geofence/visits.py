@@ -6,6 +6,7 @@ from wakeline.core.kernel import Flags, Record, Records, inline, kernel
 from wakeline.core.moments import EXPIRY, FIRST, LATE, RETEST, TICK
 from wakeline.core.pool import END
 from wakeline.core.units import NEVER
+from wakeline.geo.prefetch import AHEAD, prefetch, prefetch_ahead
 from wakeline.tools.geofence.layout import (
     CROSSED,
     DWELL,
@@ -39,6 +40,9 @@ def follow(work: Work, rules: Rules, has_position: Flags, has_timers: bool) -> N
         kind, slot = work.kinds[moment], work.slots[moment]
         hits = _next_span(work.hits, hits, moment)
         passages = _next_span(work.passages, passages, moment)
+        prefetch_ahead(work.tracks, work.slots, moment)
+        soon = work.slots[min(moment + AHEAD, len(work.slots) - 1)]
+        prefetch(work.stays, work.first[soon])
         track = work.tracks[slot]
         if kind == FIRST:
             track["located"], track["judged"] = False, -NEVER

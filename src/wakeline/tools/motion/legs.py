@@ -9,6 +9,7 @@ from wakeline.core.kernel import Codes, Floats, Indexes, Ints, Records, inline, 
 from wakeline.core.moments import FIRST, LATE
 from wakeline.core.units import SECOND
 from wakeline.geo.distance import bearing, distance
+from wakeline.geo.prefetch import prefetch_ahead
 
 
 class Measure(IntEnum):
@@ -89,6 +90,8 @@ def follow(
 
     for at in range(len(kinds)):
         slot, time, x, y = slots[at], times[at], xs[at], ys[at]
+        prefetch_ahead(tracks, slots, at)
+        prefetch_ahead(rings, slots, at)
         track = tracks[slot]
         if kinds[at] == FIRST:
             track["observations"] = 0
@@ -111,9 +114,10 @@ def follow(
                 values[Measure.BEARING.value] = bearing(track["x"], track["y"], x, y)
             if wants_history:
                 _sum_up(rings, slot, leg, values)
-            anchored = time - track["anchor_time"]
-            values[Measure.IDLING.value] = 0 < anchored >= idle_time
-            values[Measure.IDLE.value] = anchored / SECOND if anchored >= idle_time else 0.0
+            if wants_idling:
+                anchored = time - track["anchor_time"]
+                values[Measure.IDLING.value] = 0 < anchored >= idle_time
+                values[Measure.IDLE.value] = anchored / SECOND if anchored >= idle_time else 0.0
             for column in range(len(wanted)):
                 table[column, at] = values[wanted[column]]
 
