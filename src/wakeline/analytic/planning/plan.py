@@ -53,6 +53,7 @@ class Plan:
         self.tables = self.sources.tables
         self._looked_up: dict[str, Table] = {}
         self._set_aside: dict[str, pl.DataFrame] = {}
+        self._tried: tuple[Mapping[str, Schema], Graph] | None = None
         self._references = References(definition, self.wiring, self.sources)
         # What only serves a `with`, all at once, is loaded but does not flow.
         self.flowing = self._references.needed_for(self.wiring.ends)
@@ -77,6 +78,9 @@ class Plan:
 
     def graph(self, feeds: Mapping[str, Schema]) -> Graph:
         """A new graph, of all that can be built from the sources and these feeds."""
+        tried, self._tried = self._tried, None
+        if tried and tried[0] == feeds:
+            return tried[1]
         live = self.definition.is_live
         try:
             graph = self._build(self.flowing, feeds, live=live)
@@ -97,6 +101,10 @@ class Plan:
                 self.definition.outputs[name].check(ALARM_SCHEMA, live=True)
         return replace(graph, outputs=outputs)
 
+    def try_out(self, feeds: Mapping[str, Schema]) -> None:
+        """Build the next graph ahead of its use, to see that it can be built."""
+        self._tried = dict(feeds), self.graph(feeds)
+
     def schema_of(self, name: str) -> Schema:
         """Of a source, or of a step that only sources feed."""
         is_source = name in self.definition.sources
@@ -114,6 +122,7 @@ class Plan:
     def replace(self, name: str, table: Table) -> None:
         """Have later graphs use other rows for a source."""
         self.tables[name] = table
+        self._tried = None
         self._looked_up.clear()
         self._set_aside.clear()
 

@@ -53,7 +53,7 @@ class Refresher:
             if not (new.schema == old.schema and new.rows.equals(old.rows)):
                 try:
                     self._plan.replace(name, new)
-                    self._plan.graph(feeds)
+                    self._plan.try_out(feeds)
                 except WakelineError as error:
                     self._plan.replace(name, old)
                     self._failed(name, error.message)
