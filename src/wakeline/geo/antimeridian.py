@@ -110,7 +110,7 @@ def _closed_over_pole(ring: Floats, laps: Floats) -> tuple[Floats, Floats]:
 
 
 def _line_parts(line: Floats) -> BaseGeometry:
-    """Cut by hand, since an overlay would also cut a line wherever it crosses itself."""
+    """Cut without an overlay, since that would also cut a line wherever it crosses itself."""
     laps = _laps(line[:, 0], closed=False)
     runs: list[tuple[int, list[tuple[float, float]]]] = []
     for (x0, y0, lap0), (x1, y1, lap1) in pairwise(np.column_stack([line, laps]).tolist()):

@@ -25,7 +25,7 @@ from wakeline.core.schema import Schema
 from wakeline.core.units import MINUTE, NEVER, SECOND, PositiveDuration
 from wakeline.formats.encoders import Csv, Encoder, LineEncoder, encoder_for
 
-_UPLOAD_TIMEOUT = 5 * MINUTE
+UPLOAD_TIMEOUT = 5 * MINUTE
 
 
 class FileOutput(Output):
@@ -151,7 +151,7 @@ class FileOutput(Output):
 
     def _bucket(self) -> Bucket:
         with under("path"):
-            bucket = Bucket(self.path, self.storage or StorageOptions(), _UPLOAD_TIMEOUT)
+            bucket = Bucket(self.path, self.storage or StorageOptions(), UPLOAD_TIMEOUT)
             bucket.check_writable()
         return bucket
 

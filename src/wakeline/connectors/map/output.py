@@ -7,6 +7,7 @@ from pydantic import PrivateAttr
 
 from wakeline.connectors.file import FileSource
 from wakeline.connectors.file.bucket import SCHEMES, Bucket
+from wakeline.connectors.file.output import UPLOAD_TIMEOUT
 from wakeline.connectors.file.storage import StorageOptions
 from wakeline.connectors.file.writer import BucketWriter, LocalWriter
 from wakeline.connectors.map.page import Page, check_size
@@ -16,11 +17,9 @@ from wakeline.core.location import Location, LocationOption
 from wakeline.core.occasion import Occasion
 from wakeline.core.output import Appender, Delivery, Output, Writer
 from wakeline.core.schema import Schema
-from wakeline.core.units import MINUTE
 
 # What the batch tools and `geofence` have to say, the most telling first.
 _TELLING = ("gi_bin", "density_per_km2", "cluster_id", "event")
-_UPLOAD_TIMEOUT = 5 * MINUTE
 
 
 class MapOutput(Output):
@@ -83,7 +82,7 @@ class MapOutput(Output):
         if self.path.scheme is None:
             return LocalWriter(self.path, page)
         with under("path"):
-            bucket = Bucket(self.path, self.storage or StorageOptions(), _UPLOAD_TIMEOUT)
+            bucket = Bucket(self.path, self.storage or StorageOptions(), UPLOAD_TIMEOUT)
             bucket.check_writable()
         return BucketWriter(self.path, bucket, page)
 

@@ -2,12 +2,12 @@
 
 import re
 
+from wakeline.formats.decoders.nmea_sentences import MOST_LINES_BETWEEN_PARTS
+
 SENTENCE = re.compile(rb"!..VD[MO],([1-9]),([1-9]),(\d*,\w?),")
 # A tag block's group or station tells apart the parts that several receivers send at once.
 _GROUP = re.compile(rb"[\\,]g:\d+-\d+-(\d+)")
 _STATION = re.compile(rb"[\\,]s:([^,*]*)")
-# Ids repeat, so an old part must not meet a new one.
-_MOST_LINES_BETWEEN_PARTS = 50
 
 
 class AisParts:
@@ -55,6 +55,6 @@ class AisParts:
         return earlier + lines
 
     def _overdue(self) -> list[bytes]:
-        oldest = self._number - _MOST_LINES_BETWEEN_PARTS
+        oldest = self._number - MOST_LINES_BETWEEN_PARTS
         keys = [key for key, (first, _, _) in self._waiting.items() if first < oldest]
         return [line for key in keys for line in self._waiting.pop(key)[2]]

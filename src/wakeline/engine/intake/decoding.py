@@ -16,13 +16,13 @@ from wakeline.core.frames import repeated, with_series
 from wakeline.core.reading import InputOptions
 from wakeline.core.rejects import REJECTS
 from wakeline.formats.decoders import decode, from_rows, json_text
+from wakeline.formats.decoders.ledger import LONGEST_RECORD
 from wakeline.formats.records import NUMBER, Records
 
 # Int64: the index of the `put` that a record or a reject came with.
 SENDER = f"{HIDDEN}sender"
 SENT_REJECTS = pl.Schema({**REJECTS, SENDER: pl.Int64()})
 
-_LONGEST_RECORD = 10_000
 _LONGEST_JOINED = 16_384
 _LIST_OF_RECORDS = re.compile(rb"\[\s*[\[\]{]")
 # With no `format`, the first line's dialect would be taken for that of all.
@@ -92,7 +92,7 @@ def stacked(parts: Sequence[Part]) -> Part:
 
 def refused(message: Message, reason: str) -> pl.DataFrame:
     """A whole message as one reject."""
-    record = message.data[:_LONGEST_RECORD].decode(errors="backslashreplace")
+    record = message.data[:LONGEST_RECORD].decode(errors="backslashreplace")
     return pl.DataFrame(
         [("message", reason, record, True, message.sender)], SENT_REJECTS, orient="row"
     )

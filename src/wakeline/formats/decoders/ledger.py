@@ -10,7 +10,7 @@ from wakeline.formats.decoders.payload import Payload
 
 log = logging.getLogger(__name__)
 
-_LONGEST_RECORD = 10_000
+LONGEST_RECORD = 10_000
 _MOST_NAMED = 10
 
 
@@ -22,7 +22,7 @@ class Ledger:
         self._entries: list[tuple[int, str, str, bool]] = []
 
     def reject(self, number: int, reason: str, record: str, *, dropped: bool = True) -> None:
-        self._entries.append((number, reason, record[:_LONGEST_RECORD], dropped))
+        self._entries.append((number, reason, record[:LONGEST_RECORD], dropped))
 
     def rejects(self) -> pl.DataFrame:
         if not self._entries:

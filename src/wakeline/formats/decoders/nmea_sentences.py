@@ -18,7 +18,7 @@ _LINE = re.compile(
 _AIS = re.compile(rb"..VD[MO],([1-9]),([1-9]),(\d*),(\w?),([0-W`-w]*),([0-5])")
 _EPOCH = re.compile(rb"\d{10}(?:\.\d+)?|\d{13}")
 # The parts of a message follow each other closely. Ids repeat, so old parts must not wait.
-_MOST_LINES_BETWEEN_PARTS = 50
+MOST_LINES_BETWEEN_PARTS = 50
 
 
 @dataclass
@@ -58,7 +58,7 @@ def messages(data: bytes, ledger: Ledger) -> Iterator[Message]:
         message = waiting.pop(key, None)
         if message and (
             part != len(message.sentences) + 1
-            or number - message.first_line > _MOST_LINES_BETWEEN_PARTS
+            or number - message.first_line > MOST_LINES_BETWEEN_PARTS
         ):
             _reject_incomplete(message, ledger)
             message = None

@@ -3,7 +3,7 @@
 import polars as pl
 
 # A float holds every decimal of up to this many digits.
-_FLOAT_DIGITS = 15
+FLOAT_DIGITS = 15
 
 
 def as_json_value(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
@@ -18,7 +18,7 @@ def as_json_value(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
             return value.dt.to_string("iso")
         case pl.Binary():
             return value.bin.encode("hex")
-        case pl.Decimal() if kind.precision <= _FLOAT_DIGITS:
+        case pl.Decimal() if kind.precision <= FLOAT_DIGITS:
             return value.cast(pl.Float64)
         case pl.Decimal() | pl.Date() | pl.Categorical() | pl.Enum() | pl.Null():
             return value.cast(pl.String)

@@ -13,7 +13,7 @@ from wakeline.core.kernel import floats
 from wakeline.formats.encoders.esrijson import esri_geometry, esri_points
 from wakeline.formats.encoders.features import each_feature
 from wakeline.formats.encoders.fields import convert
-from wakeline.formats.encoders.values import as_cell
+from wakeline.formats.encoders.values import FLOAT_DIGITS, as_cell
 from wakeline.geo.buffer import outlines
 from wakeline.geo.paths import single_parts
 from wakeline.geo.shapes import Geometries, Shapes
@@ -34,7 +34,6 @@ GEOMETRY_TYPES = {
 _THIN_DEGREES = 1e-5
 # What ArcGIS and GDAL take for text of any length.
 _ANY_LENGTH = 2**31 - 1
-_FLOAT_DIGITS = 15
 
 
 def described(shown: Sequence[Field], wide: Collection[str]) -> list[dict[str, Any]]:
@@ -107,7 +106,7 @@ def _esri_type(kind: pl.DataType) -> str:
         return "SmallInteger"
     if kind.is_integer():
         return "Integer"
-    if kind.is_float() or (isinstance(kind, pl.Decimal) and kind.precision <= _FLOAT_DIGITS):
+    if kind.is_float() or (isinstance(kind, pl.Decimal) and kind.precision <= FLOAT_DIGITS):
         return "Double"
     return "Date" if isinstance(kind, pl.Datetime | pl.Date) else "String"
 
