@@ -9,8 +9,7 @@ often, and more events are written for each row.
 import argparse
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ import shapely
 import workload
 from live_state import FEED, Fleet
 from loaded import STANDARD_STEPS, planned, speed
+from measuring import timed
 
 from wakeline.analytic.definition import Definition
 from wakeline.analytic.planning.plan import Plan
@@ -77,12 +77,6 @@ def stars(rng: np.random.Generator, count: int) -> pl.DataFrame:
     )
     shapes = shapely.to_wkb(shapely.polygons(rings)).tolist()
     return pl.DataFrame({"name": [f"F{n}" for n in range(count)], "shape": shapes})
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def look_up_seconds(fences: Table, points: Shapes) -> float:

@@ -108,3 +108,12 @@ class Feed(ReceivingFeed):
             self.script(inbox)
         inbox.connected()
         inbox.stop.wait()
+
+
+def connect(run, feed):
+    run.open(feed)
+    run.until_connected()
+
+
+def until_said(caplog, text):
+    eventually(lambda: text in caplog.text, f"'{text}' in the log")

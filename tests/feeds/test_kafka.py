@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from tests.brokers import MockKafka, certificates, kafka, mock_kafka, unique  # noqa: F401
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, Consumer, message
+from tests.feeds.support import KEYS, Consumer, connect, message, until_said
 from tests.servers import closed_port
 from tests.support import eventually
 from wakeline.connectors.kafka import KafkaFeed
@@ -65,17 +65,8 @@ def run(consumer):
     return consumer
 
 
-def connect(run, feed):
-    run.open(feed)
-    run.until_connected()
-
-
 def messages(*tracks):
     return [message(track) for track in tracks]
-
-
-def until_said(caplog, text):
-    eventually(lambda: text in caplog.text, f"'{text}' in the log")
 
 
 def test_the_start_is_fixed_before_any_message(topic, run):

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from tests.brokers import certificates, mosquitto, start_mosquitto  # noqa: F401
 from tests.feeds.suite import FeedSuite, Peer
-from tests.feeds.support import KEYS, Consumer, message
+from tests.feeds.support import KEYS, Consumer, connect, message, until_said
 from tests.servers import _program, free_port
 from tests.support import eventually, unavailable
 from wakeline.connectors.mqtt import MqttFeed
@@ -55,19 +55,10 @@ def run(consumer):
     return consumer
 
 
-def connect(run, feed):
-    run.open(feed)
-    run.until_connected()
-
-
 def note_puts(run, monkeypatch):
     offered, put = [], run.stream.inbox.put
     monkeypatch.setattr(run.stream.inbox, "put", lambda m, **o: offered.append(m) or put(m, **o))
     return offered
-
-
-def until_said(caplog, text):
-    eventually(lambda: text in caplog.text, f"'{text}' in the log")
 
 
 def test_several_topics_wildcards_and_every_qos(broker, run):

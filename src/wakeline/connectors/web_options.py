@@ -1,11 +1,12 @@
 """The types of the options that say how to ask a web server."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from wakeline.core.location import Location, LocationOption
 
@@ -32,5 +33,11 @@ def _on_the_web(location: Location) -> Location:
     return location
 
 
+def _as_json(value: object) -> object:
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else value
+
+
 WebAddress = Annotated[LocationOption, AfterValidator(_on_the_web)]
 Headers = Annotated[dict[str, SecretStr], AfterValidator(_can_be_sent)]
+# Text to send, or a mapping or list to send as JSON.
+Body = Annotated[SecretStr | None, BeforeValidator(_as_json)]

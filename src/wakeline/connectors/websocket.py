@@ -1,15 +1,15 @@
 """Messages from a WebSocket server."""
 
-import json
 import logging
 import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import Field, SecretStr
 
 from wakeline.connectors.certificates import Certificates
+from wakeline.connectors.web_options import Body
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.location import Location
 from wakeline.core.receiving import Inbox, ReceivingFeed
@@ -26,10 +26,6 @@ _STOP_CHECK_S = 0.1
 # The library logs addresses and headers.
 _SILENT = logging.Logger(__name__)
 _SILENT.disabled = True
-
-
-def _as_json(value: object) -> object:
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else value
 
 
 class WebSocketFeed(ReceivingFeed):
@@ -52,7 +48,7 @@ class WebSocketFeed(ReceivingFeed):
     """The server's `ws://` or `wss://` address."""
     headers: dict[str, SecretStr] = Field(default={})
     """Headers of the opening request, such as `Authorization`."""
-    send: Annotated[SecretStr | None, BeforeValidator(_as_json)] = None
+    send: Body = None
     """A message to send on each connection, such as a subscription. A mapping is sent as JSON."""
     ping: PositiveDuration = quantity("20 s")
     """How often to ping. A server that takes as long again to answer counts as lost."""

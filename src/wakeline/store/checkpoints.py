@@ -1,6 +1,5 @@
 """What a live analytic needs to resume, but for its output queues, which share the database."""
 
-import json
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -8,12 +7,12 @@ from pathlib import Path
 
 import polars as pl
 from filelock import FileLock, Timeout
-from pydantic import JsonValue
 
 from wakeline.core.errors import RunError
 from wakeline.core.folders import STATE, root_of
 from wakeline.store import held_rows, key_set
 from wakeline.store.database import Database, from_blob, to_blobs
+from wakeline.store.notes import KeepsNotes
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.sqlite"
@@ -45,7 +44,7 @@ def shared_database(folder: Path) -> Iterator[Database]:
         yield database
 
 
-class Checkpoints:
+class Checkpoints(KeepsNotes):
     def __init__(self, folder: Path | None) -> None:
         """Only one process at a time may open a folder. With none, nothing is kept."""
         with ExitStack() as held:
@@ -70,14 +69,6 @@ class Checkpoints:
         with self.database.transaction():
             for table in ("notes", "state", "held", "keys"):
                 self.database.run(f"DELETE FROM {table}")
-
-    def note(self, name: str) -> JsonValue:
-        found = self.database.run("SELECT json FROM notes WHERE name = ?", name)
-        value: JsonValue = json.loads(found[0][0]) if found else None
-        return value
-
-    def set_note(self, name: str, value: object) -> None:
-        self.database.run("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
 
     def state_names(self) -> list[str]:
         return [name for (name,) in self.database.run("SELECT DISTINCT name FROM state")]

@@ -1,6 +1,5 @@
 """A feed's rows, from before their sender is acknowledged until no reader needs them."""
 
-import json
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +9,10 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import polars as pl
-from pydantic import JsonValue
 
 from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
+from wakeline.store.notes import KeepsNotes
 
 FORMAT_VERSION = 1
 BATCH_ROWS = 50_000
@@ -48,7 +47,7 @@ class Mark(NamedTuple):
     size: int = 0
 
 
-class FeedLog:
+class FeedLog(KeepsNotes):
     """One writer appends. Readers keep their own cursors, and see only what is on disk."""
 
     def __init__(self, path: Path | None, *, is_writer: bool = True) -> None:
@@ -145,14 +144,6 @@ class FeedLog:
         """Raises DiskFullError unless there is room for that many bytes."""
         self.database.run("INSERT INTO frames VALUES ('trial', zeroblob(?))", size)
         self.database.run("DELETE FROM frames WHERE name = 'trial'")
-
-    def note(self, name: str) -> JsonValue:
-        found = self.database.run("SELECT json FROM notes WHERE name = ?", name)
-        value: JsonValue = json.loads(found[0][0]) if found else None
-        return value
-
-    def set_note(self, name: str, value: JsonValue) -> None:
-        self.database.run("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
 
     def frame(self, name: str) -> pl.DataFrame | None:
         found = self.database.run("SELECT arrow FROM frames WHERE name = ? ORDER BY rowid", name)

@@ -3,28 +3,22 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     ByteSize,
     Field,
     JsonValue,
     PrivateAttr,
-    SecretStr,
     model_validator,
 )
 
 from wakeline.connectors.poll import last_poll
 from wakeline.connectors.poll.options import Auth, Paging, Token
 from wakeline.connectors.poll.polled import Ask, PolledFeed
-from wakeline.connectors.web_options import Headers, WebAddress
+from wakeline.connectors.web_options import Body, Headers, WebAddress
 from wakeline.core.receiving import Inbox
 from wakeline.core.units import Duration, quantity, wall_time
-
-
-def _as_json(value: object) -> object:
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else value
 
 
 class PollFeed(PolledFeed):
@@ -50,7 +44,7 @@ class PollFeed(PolledFeed):
     `{last_poll:epoch_s}`, `{last_poll:epoch_ms}` or `{last_poll:%Y-%m-%d %H:%M}`."""
     method: Literal["GET", "POST"] | None = None
     """By default `POST` with a `body`, else `GET`."""
-    body: Annotated[SecretStr | None, BeforeValidator(_as_json)] = None
+    body: Body = None
     """What to send, which may hold `{last_poll}`. A mapping is sent as JSON."""
     headers: Headers = Field(default={})
     """HTTP headers. Like `auth` and `body`, they go only to the server that `url` names."""
