@@ -29,7 +29,8 @@ def check(path: Path) -> Iterator[str]:
             yield f"  About {rows:,} rows. Later rows may widen the types of the first:"
         elif table := plan.tables.get(name):
             rejected = int(table.rejects["dropped"].sum())
-            yield f"  {table.rows.height:,} rows" + (f", {rejected:,} rejected" if rejected else "")
+            count = "1 row" if table.rows.height == 1 else f"{table.rows.height:,} rows"
+            yield f"  {count}" + (f", {rejected:,} rejected" if rejected else "")
         yield from _described(schemas[name])
     unchecked = "" if schemas.keys() >= items.keys() else ", as far as its fields are known"
     yield f"{path} is a valid {'live' if definition.is_live else 'batch'} analytic{unchecked}."
