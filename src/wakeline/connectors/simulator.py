@@ -58,7 +58,8 @@ class SimulatorFeed(GeneratedFeed):
         return _Fleet(self, needs, cursor if isinstance(cursor, dict) else {})
 
     def in_tests(self) -> InputOptions:
-        keys = {"track": ("id",), "time": ("t",), "x": "lon", "y": "lat"}
+        track, time, x, y = map(self.name_of, ("id", "t", "lon", "lat"))
+        keys = {"track": (track,), "time": (time,), "x": x, "y": y}
         sample = [{"id": "van-1", "t": "2026-01-15T12:00:00Z", "lon": 9.99, "lat": 53.55}]
         unset = {key: value for key, value in keys.items() if not getattr(self, key)}
         return self.model_copy(update={**unset, "sample": sample})
