@@ -41,6 +41,17 @@ def test_a_feed_with_no_track_id_shows_the_latest_row_of_each_place(server):
     assert get(server, "live/track", feed="sightings", track="7.5, 50.005")["fields"]["note"] == "c"
 
 
+def test_an_analytics_own_simulator_is_on_the_map(server):
+    text = """
+    feeds: {sim: {type: simulator, tracks: 2, every: 1 s}}
+    steps: {moving: {tool: detect_incidents, open: lon < 200}}
+    """
+    server.client.put("/api/analytics/own", json={"text": text}).raise_for_status()
+    (incident,) = eventually(lambda: get(server, "live/incidents", track="van-1")["incidents"])
+    assert get(server, "live/track", feed=incident["feeds"][0], track="van-1")["fields"]["lon"]
+    server.client.delete("/api/analytics/own").raise_for_status()
+
+
 def test_a_track_has_the_fields_of_its_latest_row(server):
     send(server, row("a/b c", 9, None, None, job="<b>new</b>"), row("a/b c", 1, 22, job="old"))
     assert get(server, "live/track", feed="vans", track="a/b c")["fields"]["job"] == "<b>new</b>"

@@ -9,8 +9,8 @@ from wakeline.analytic.definition import Definition
 from wakeline.analytic.draft import Draft
 from wakeline.analytic.wiring import Wiring
 from wakeline.analytic.yaml_file import YamlFile
+from wakeline.core.connector import Recording
 from wakeline.core.folders import Kind
-from wakeline.core.receiving import ReceivingFeed
 from wakeline.workspace.status import Problem
 
 FIRST_PAUSE_S = 1.0
@@ -50,7 +50,7 @@ class Version:
         for name, feed in definition.feeds.items():
             if ("feeds", name) in definition.borrowed:
                 names[name] = name
-            elif isinstance(feed, ReceivingFeed):
+            elif not isinstance(feed, Recording):
                 names[name] = f"{definition.name}/{name}"
         return names
 

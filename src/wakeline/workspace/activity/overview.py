@@ -64,7 +64,7 @@ class Overview:
     def latest_row(self, feed: str, track: str) -> pl.DataFrame:
         with self._turn:
             if (tracks := self._current(feed)) is None:
-                raise NoSuchItemError(f"There is no feed '{feed}'.")
+                raise _no_feed(feed)
             self._tracks[feed] = tracks
             return tracks.latest_row(track)
 
@@ -86,7 +86,7 @@ class Overview:
     def history(self, feed: str, track: str, most: int) -> History:
         """The latest positions: from a layer that has them, then from the feed's log."""
         if (hosted := self._workspace.feed(feed)) is None:
-            raise NoSuchItemError(f"There is no feed '{feed}'.")
+            raise _no_feed(feed)
         layer, stored = self._stored(feed, track, most + 1)
         # A layer may be behind the log, as it is after a `delay`.
         logged, has_more = _logged(hosted, track, most + 1, stored[TIME].first())
@@ -122,6 +122,12 @@ class Overview:
                 return Tracks(feed, self._version)
             tracks.catch_up(self._version)
         return tracks
+
+
+def _no_feed(name: str) -> NoSuchItemError:
+    hint = "An analytic's own replay is not on the map. Make it a feed of the workspace."
+    message = f"The server keeps no rows of a feed '{name}'."
+    return NoSuchItemError(message, hint=hint if "/" in name else "")
 
 
 def _logged(feed: HostedFeed, track: str, most: int, since: object) -> tuple[pl.DataFrame, bool]:
