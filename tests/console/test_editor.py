@@ -69,6 +69,7 @@ def test_an_enter_analytic_is_built_previewed_and_watched(page, server):
     press(page, "Add step")
     choose(page, "Filter by geometry")
     expect(node(page, "filter_by_geometry")).to_contain_text("with")
+    expect(setting(page, "With")).to_have_attribute("aria-invalid", "true")
     setting(page, "With").select_option("yards")
     setting(page, "Relation").select_option("enter")
     setting(page, "Node name").fill("arrivals")
@@ -78,8 +79,11 @@ def test_an_enter_analytic_is_built_previewed_and_watched(page, server):
     for field in ("van", "speed"):
         page.get_by_role("combobox", name="Keep", exact=True).select_option(field)
     press(page, "Add output")
-    choose(page, "File")
-    setting(page, "Path").fill("../data/arrivals.csv")
+    page.keyboard.type("file\n")
+    expect(page.get_by_role("complementary", name="Details")).to_be_focused()
+    setting(page, "Path").fill("arrivals.csv")
+    page.keyboard.press("Tab")
+    expect(setting(page, "Path")).to_have_value("../data/arrivals.csv")
 
     press(page, "Preview")
     expect(node(page, "vans")).to_contain_text("2 rows in preview")
@@ -116,7 +120,11 @@ def test_a_scheduled_analytic_shows_its_runs(page, server, chain):
     history = page.get_by_role("region", name="Run history")
     expect(history).to_contain_text("4 read, 2 written")
     press(page, f"Stop {chain}")
-    assert len((server.folder / f"data/{chain}.csv").read_text().splitlines()) == 3
+    node(page, "out").click()
+    with page.expect_download() as download:
+        press(page, "Download")
+    assert len(download.value.path().read_text().splitlines()) == 3
+    assert server.token not in download.value.url
 
 
 def test_the_form_and_the_yaml_follow_each_other(page, server, chain, allowed):
@@ -127,13 +135,11 @@ def test_the_form_and_the_yaml_follow_each_other(page, server, chain, allowed):
     setting(page, "Where").fill(" > 20")
     page.keyboard.press("Home")
     setting(page, "Insert a field into Where").select_option("speed")
-    tab(page, "YAML")
     yaml = page.get_by_role("textbox", name="YAML")
     edited = CHAIN.replace("NAME", chain).replace("> 10", "> 20")
     expect(yaml).to_have_value(edited)
 
     yaml.fill(edited + "  broken: [")
-    tab(page, "Settings")
     expect(page.get_by_text("Mend the YAML first")).to_be_visible()
     expect(setting(page, "Where")).to_be_disabled()
     tab(page, "YAML")
@@ -161,6 +167,28 @@ def test_renaming_removing_and_dragging_keep_the_wiring(page, server, chain):
     dot = '.react-flow__handle.{}[data-nodeid="{}"]'.format
     page.drag_and_drop(dot("source", "sources/journeys"), dot("target", "outputs/out"), steps=4)
     expect(setting(page, "From")).to_have_value("journeys")
+
+
+def test_a_copy_is_made_and_its_tests_follow_a_new_name(page, server):
+    steps = [{"send": {"own": []}}, "restart", {"expect": {"own": []}}]
+    original = {
+        "feeds": {"own": {"type": "simulator"}},
+        "outputs": {"own": {"type": "stdout"}},
+        "tests": {"silence": steps},
+    }
+    put(server, "tested", json.dumps(original))
+    server.client.post("/api/analytics/tested/stop").raise_for_status()
+    page.goto("/analytics")
+    press(page, "Make a copy of tested")
+    for section, name in (("feeds", "cars"), ("outputs", "log")):
+        page.locator(f'[data-id="{section}/own"]').click()
+        setting(page, "Node name").fill(name)
+        page.keyboard.press("Enter")
+    save(page, "Save and start")
+    press(page, "Stop tested_2")
+    renamed = [{"send": {"cars": []}}, "restart", {"expect": {"log": []}}]
+    assert saved(server, "analytics", "tested_2")["settings"]["tests"] == {"silence": renamed}
+    assert saved(server, "analytics", "tested")["settings"] == original
 
 
 def test_edits_outlast_failed_saves_reloads_and_other_pages(page, server, chain, allowed):

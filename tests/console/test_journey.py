@@ -47,8 +47,14 @@ def test_signing_in_and_out(browser, server):
         page.goto(f"/settings?token={server.token}&keep=1")
         expect(page.get_by_role("heading", name="Secrets")).to_be_visible()
         assert page.url == f"{server.url}/settings?keep=1"
+        page.get_by_role("link", name="Analytics").click()
+        page.get_by_role("link", name="New analytic").click()
+        setting(page, "Summary").fill("hush")
+        page.get_by_role("link", name="Settings").click()
         press(page, "Sign out")
-        assert server.token not in page.evaluate("JSON.stringify(localStorage)")
+        stored = page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+        assert server.token not in stored
+        assert "hush" not in stored
 
         read_token = server.client.post("/api/tokens").json()["token"]
         for wrong in ("guess", read_token):

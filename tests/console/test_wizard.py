@@ -118,6 +118,16 @@ def test_a_schema_is_typed_where_no_sample_comes(page, server):
     }
 
 
+def test_fields_that_need_no_parsing_are_renamed_too(page, server):
+    page.goto("/feeds/new")
+    choose(page, "Simulator")
+    press(page, "2 Schema")
+    setting(page, "Rename id to").fill("van")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("columnheader", name="van")).to_be_visible()
+    expect(setting(page, "Rename id to")).to_have_value("van")
+
+
 def test_a_source_is_made_from_an_upload_and_then_deleted(page, server):
     page.goto("/sources/new")
     choose(page, "File")
@@ -126,9 +136,15 @@ def test_a_source_is_made_from_an_upload_and_then_deleted(page, server):
     expect(setting(page, "Path")).to_have_value("../data/my yard.geojson")
     press(page, "Next")
     expect(page.get_by_role("table", name="Sample rows")).to_contain_text("Yard")
+    press(page, "Next")
+    expect(setting(page, "Geometry")).to_contain_text("The data's own")
+    expect(page.get_by_text("No field is clearly")).to_be_hidden()
     name_and_save(page, "yards")
     assert saved(server, "sources", "yards")["status"]["state"] == "ready"
+    page.get_by_role("link", name="See it on the live map").click()
+    expect(page.get_by_role("region", name="yards")).to_contain_text("1 shape")
 
+    page.go_back()
     press(page, "Delete yards")
     press(page, "Delete")
     expect(page.get_by_text("No sources yet")).to_be_visible()

@@ -21,6 +21,8 @@ export function problemOf(error: unknown): Problem {
   return plainProblem(error instanceof Error ? error.message : String(error));
 }
 
+export const sentenceOf = ({ message, hint }: Problem) => `${message} ${hint}`.trim();
+
 const plainProblem = (message: string, hint = ""): Problem => ({
   message,
   hint,

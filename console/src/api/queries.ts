@@ -1,6 +1,6 @@
 import { MutationCache, QueryClient, useQuery } from "@tanstack/react-query";
 import { toast } from "../ui";
-import { api, problemOf, reply } from "./client";
+import { api, problemOf, reply, sentenceOf } from "./client";
 
 /** A mutation that fails shows a toast, unless it has `meta: { showsOwnError: true }`. */
 export const queries = new QueryClient({
@@ -11,20 +11,20 @@ export const queries = new QueryClient({
   },
   mutationCache: new MutationCache({
     onError(error, _variables, _result, mutation) {
-      const { message, hint } = problemOf(error);
-      if (!mutation.meta?.showsOwnError) toast(`${message} ${hint}`, "bad");
+      if (!mutation.meta?.showsOwnError) toast(sentenceOf(problemOf(error)), "bad");
     },
   }),
 });
+
+/** A request that hangs would stop the polling for good. */
+export const inTime = (signal: AbortSignal) =>
+  AbortSignal.any([signal, AbortSignal.timeout(20_000)]);
 
 /** The state of every item, kept fresh. It also tells whether the server is there. */
 export function useStatus() {
   return useQuery({
     queryKey: ["status"],
-    queryFn: ({ signal }) =>
-      reply(
-        api.GET("/api/status", { signal: AbortSignal.any([signal, AbortSignal.timeout(15_000)]) }),
-      ),
+    queryFn: ({ signal }) => reply(api.GET("/api/status", { signal: inTime(signal) })),
     refetchInterval: 1500,
   });
 }

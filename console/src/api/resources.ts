@@ -16,8 +16,8 @@ export const useCatalog = () =>
 export const useSecrets = () =>
   useQuery({ queryKey: ["secrets"], queryFn: () => reply(api.GET("/api/secrets")) });
 
-export const useDataFiles = () =>
-  useQuery({ queryKey: ["data"], queryFn: () => reply(api.GET("/api/data")) });
+export const useDataFiles = (refetchInterval?: number) =>
+  useQuery({ queryKey: ["data"], queryFn: () => reply(api.GET("/api/data")), refetchInterval });
 
 /** A file's name may hold folders, so its slashes stay. */
 export const dataAddress = (name: string) =>

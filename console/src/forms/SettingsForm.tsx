@@ -1,5 +1,5 @@
 import { type ReactNode, useState } from "react";
-import type { Problem } from "../api/client";
+import { type Problem, sentenceOf } from "../api/client";
 import { Field, humanize, Prose } from "../ui";
 import { Control } from "./Control";
 import { fits, type Setting, type Shape } from "./shape";
@@ -41,6 +41,10 @@ export const under = (problems: Problem[], ...path: string[]) =>
 export const beside = (problems: Problem[], settings: Setting[]) =>
   problems.filter(({ key }) => !settings.some((setting) => setting.key === key[0]));
 
+/** Whether a problem lies in a setting, or advises it, as in "Add `square: 500 m`". */
+const isAbout = (problem: Problem, key: string) =>
+  problem.key[0] === key || new RegExp(`\`${key}[\`:]`).test(sentenceOf(problem));
+
 export function SettingsForm({
   settings,
   value,
@@ -67,7 +71,7 @@ export function SettingsForm({
       {more.length > 0 && (
         <Folded
           title="More"
-          isNeeded={more.some(({ key }) => key in value || under(problems, key).length > 0)}
+          isNeeded={more.some(({ key }) => key in value || problems.some((it) => isAbout(it, key)))}
         >
           <div className="form">{more.map(field)}</div>
         </Folded>
@@ -104,9 +108,7 @@ interface FieldProps {
 }
 
 const said = (problems: Problem[]) =>
-  problems.length > 0 && (
-    <Prose text={problems.map(({ message, hint }) => `${message} ${hint}`).join(" ")} />
-  );
+  problems.length > 0 && <Prose text={problems.map(sentenceOf).join(" ")} />;
 
 function SettingField(props: FieldProps) {
   const { setting, value, onChange, problems } = props;

@@ -1,9 +1,10 @@
 /** Controls for text that the console helps to write. */
 import { Eye, EyeOff } from "lucide-react";
 import { use, useRef, useState } from "react";
-import { useDataFiles, useSecrets } from "../api/resources";
+import { dataAddress, useDataFiles, useSecrets } from "../api/resources";
 import { IconButton } from "../ui";
 import { ChoicesContext, type ControlProps } from "./binding";
+import { DownloadButton } from "./DownloadButton";
 import { type Option, Picker, TextControl } from "./simple";
 import { UploadButton } from "./UploadButton";
 import { asText } from "./values";
@@ -67,17 +68,26 @@ export function ExpressionControl({ label, value, onChange, labelled }: ControlP
 
 export function PathControl(props: ControlProps) {
   const { writes } = use(ChoicesContext);
-  const files = useDataFiles().data ?? [];
+  // An output's file may be written at any time.
+  const files = useDataFiles(writes ? 5000 : undefined).data ?? [];
   if (props.name.endsWith("url")) return <TextControl {...props} placeholder="https://" />;
-  if (writes) return <TextControl {...props} placeholder="../data/result.csv" />;
+  const path = asText(props.value);
+  const file = files.find((each) => each.path === path);
   return (
     <div className="row nowrap">
       <TextControl
         {...props}
-        placeholder="../data/… or https://…"
-        suggestions={files.map(({ path }) => path)}
+        placeholder={writes ? "A file's name" : "A file's name, or https://…"}
+        suggestions={writes ? undefined : files.map((each) => each.path)}
+        // Files lie in data/, so a bare name can mean nothing else.
+        onBlur={() => /^[^/:$]+\.\w+$/.test(path) && props.onChange(`../data/${path}`)}
       />
-      <UploadButton onUploaded={props.onChange} />
+      {!writes && <UploadButton onUploaded={props.onChange} />}
+      {writes && file && (
+        <DownloadButton address={dataAddress(file.name)} file={file.name}>
+          Download
+        </DownloadButton>
+      )}
     </div>
   );
 }

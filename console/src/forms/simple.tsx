@@ -31,7 +31,7 @@ const inWords = (value: unknown) =>
       : asList(value).join(", ").replaceAll("\t", "\\t");
 
 type TextProps = Omit<ControlProps, "shape"> &
-  Pick<ComponentProps<"input">, "type" | "placeholder" | "autoComplete"> & {
+  Pick<ComponentProps<"input">, "type" | "placeholder" | "autoComplete" | "onBlur"> & {
     suggestions?: string[];
   };
 
@@ -46,6 +46,7 @@ export function TextControl({
   type,
   placeholder,
   autoComplete = "off",
+  onBlur,
 }: TextProps) {
   const list = useId();
   // A tab cannot be typed into a form.
@@ -74,6 +75,7 @@ export function TextControl({
         type={type}
         autoComplete={autoComplete}
         list={suggestions && list}
+        onBlur={onBlur}
         onChange={(event) => set(event.target.value)}
       />
       {suggestions && (

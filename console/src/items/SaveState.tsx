@@ -1,6 +1,6 @@
 /** What the wizard and the editor both show of saving. */
 import { useState } from "react";
-import { problemOf } from "../api/client";
+import { problemOf, sentenceOf } from "../api/client";
 import { asMapping, combined } from "../forms/values";
 import { Button, Confirm, Dialog, Loading, Notice, Prose } from "../ui";
 import { draftOf, type Editing, type Item, useConverted } from "./useEditing";
@@ -10,10 +10,10 @@ export function SaveFailure({ editing }: { editing: Editing }) {
   const { saving, conflict } = editing;
   if (conflict) return <Conflict editing={editing} theirs={conflict.theirs} />;
   if (!saving.error) return null;
-  const { message, hint } = problemOf(saving.error);
   return (
     <Notice tone="bad">
-      <strong>Not saved.</strong> <Prose text={`${message} ${hint}`} /> Your edits are kept.
+      <strong>Not saved.</strong> <Prose text={sentenceOf(problemOf(saving.error))} /> Your edits
+      are kept.
     </Notice>
   );
 }

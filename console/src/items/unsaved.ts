@@ -48,6 +48,11 @@ export function keepUnsaved(kind: Kind, name: string | undefined, draft: Draft |
   }
 }
 
+export function forgetUnsaved() {
+  for (const key of drafts.keys()) sessionStorage.removeItem(key);
+  drafts.clear();
+}
+
 window.addEventListener("beforeunload", (event) => {
   if (drafts.size) event.preventDefault();
 });

@@ -140,8 +140,9 @@ export function useConverted(proposal: Proposal) {
   };
 }
 
-export function useValidation(proposal: Proposal, enabled = true) {
-  const body = useSettled(proposal);
+export function useValidation(proposal: Proposal, isWanted: boolean) {
+  // Settled together, or the empty draft that came before would be checked.
+  const { enabled, ...body } = useSettled({ ...proposal, enabled: isWanted });
   return useQuery({
     queryKey: ["validate", body],
     queryFn: ({ signal }) => reply(api.POST("/api/drafts/validate", { body, signal })),

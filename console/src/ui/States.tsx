@@ -8,7 +8,7 @@ import {
   TriangleAlert,
 } from "lucide-react";
 import { createElement, type ReactNode } from "react";
-import { type Problem, problemOf } from "../api/client";
+import { type Problem, problemOf, sentenceOf } from "../api/client";
 import { Button } from "./Button";
 import { humanize } from "./format";
 
@@ -69,7 +69,7 @@ export function Prose({ text }: { text: string }) {
 export function ProblemNotice({ problem }: { problem: Problem }) {
   return (
     <Notice tone="bad">
-      <Prose text={`${problem.message} ${problem.hint}`} />
+      <Prose text={sentenceOf(problem)} />
     </Notice>
   );
 }

@@ -26,10 +26,11 @@ export function formatDuration(seconds: number) {
   return seconds < 172_800 ? `${rough(seconds / 3600)} h` : `${rough(seconds / 86_400)} d`;
 }
 
-/** "5 min ago", "in 2 h". */
+/** "5 min ago", "in 2 h". What is long ago, as in a replay, gets its date. */
 export function formatAgo(time: Time) {
   const seconds = (Date.now() - new Date(time).getTime()) / 1000;
   if (Math.abs(seconds) < 2) return "now";
+  if (seconds > 172_800) return formatTime(time);
   const span = formatDuration(Math.round(Math.abs(seconds)));
   return seconds > 0 ? `${span} ago` : `in ${span}`;
 }

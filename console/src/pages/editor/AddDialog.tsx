@@ -52,18 +52,28 @@ function groupsOf(
 export function AddDialog({
   adding,
   analytic,
+  onAdded,
   onClose,
 }: {
   adding: Adding;
   analytic: Analytic;
+  onAdded: () => void;
   onClose: () => void;
 }) {
   const [search, setSearch] = useState("");
-  const matches = ({ name, title, summary }: Choice) =>
-    `${name} ${title} ${summary}`.toLowerCase().includes(search.trim().toLowerCase());
+  const has = (text = "") => text.toLowerCase().includes(search.trim().toLowerCase());
+  const matches = ({ name, title, summary }: Choice) => has(`${name} ${title} ${summary}`);
+  const titleFirst = (one?: Choice, other?: Choice) =>
+    Number(has(other?.title)) - Number(has(one?.title));
   const groups = groupsOf(adding, analytic)
-    .map((group) => ({ ...group, choices: group.choices.filter(matches) }))
-    .filter(({ choices }) => choices.length);
+    .map((group) => ({ ...group, choices: group.choices.filter(matches).sort(titleFirst) }))
+    .filter(({ choices }) => choices.length)
+    .sort((one, other) => titleFirst(one.choices[0], other.choices[0]));
+  function take({ choose }: Group, name: string) {
+    choose(name);
+    onClose();
+    onAdded();
+  }
   return (
     <Dialog wide title={`Add ${adding === "step" ? "a" : "an"} ${adding}`} onClose={onClose}>
       <input
@@ -72,18 +82,18 @@ export function AddDialog({
         placeholder="Search"
         value={search}
         onChange={(event) => setSearch(event.target.value)}
+        onKeyDown={(event) => {
+          const [group] = groups;
+          if (event.key !== "Enter" || !search.trim() || !group?.choices[0]) return;
+          event.preventDefault();
+          take(group, group.choices[0].name);
+        }}
       />
       <div className="stack palette">
-        {groups.map(({ title, choices, choose }) => (
-          <section key={title} className="stack tight" aria-label={title}>
-            <h3>{title}</h3>
-            <Cards
-              choices={choices}
-              onChoose={(name) => {
-                choose(name);
-                onClose();
-              }}
-            />
+        {groups.map((group) => (
+          <section key={group.title} className="stack tight" aria-label={group.title}>
+            <h3>{group.title}</h3>
+            <Cards choices={group.choices} onChoose={(name) => take(group, name)} />
           </section>
         ))}
         {!groups.length && <Empty title="Nothing matches" />}

@@ -1,6 +1,6 @@
 import { keepPreviousData, useMutation, useQuery } from "@tanstack/react-query";
 import { Play } from "lucide-react";
-import { api, type Models, problemOf, reply } from "../../api/client";
+import { api, type Models, problemOf, reply, sentenceOf } from "../../api/client";
 import { beside, SettingsForm, under } from "../../forms/SettingsForm";
 import { settingsOf } from "../../forms/shape";
 import { asMapping, changed, type Settings } from "../../forms/values";
@@ -177,7 +177,7 @@ function Run({
       <p className="muted small">{facts.filter(Boolean).join(" · ")}</p>
       {problem && (
         <p className="field-error">
-          <Prose text={`${problem.message} ${problem.hint}`} />
+          <Prose text={sentenceOf(problem)} />
         </p>
       )}
     </li>

@@ -8,7 +8,15 @@ import { fenceAlerts } from "./analytic";
 import type { Analytic } from "./useAnalytic";
 
 /** What an empty analytic shows: the short way to a first alert. */
-export function Starter({ editing, analytic }: { editing: Editing; analytic: Analytic }) {
+export function Starter({
+  editing,
+  analytic,
+  onBuilt,
+}: {
+  editing: Editing;
+  analytic: Analytic;
+  onBuilt: () => void;
+}) {
   const items = useItems();
   const namesOf = (kind: string) =>
     items.filter((item) => item.kind === kind).map(({ name }) => name);
@@ -25,6 +33,7 @@ export function Starter({ editing, analytic }: { editing: Editing; analytic: Ana
       isTextNewer: false,
     });
     analytic.select("steps/visits");
+    onBuilt();
   }
 
   const choice = (

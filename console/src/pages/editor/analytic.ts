@@ -5,6 +5,7 @@ import {
   asMapping,
   asText,
   changed,
+  isMapping,
   type Settings,
   unlessEmpty,
   without,
@@ -152,6 +153,9 @@ export function removed(analytic: Settings, gone: Part): Settings {
   return withPart(mended, gone.section, gone.name, undefined);
 }
 
+const mapValues = (mapping: unknown, change: (value: unknown) => unknown) =>
+  Object.fromEntries(Object.entries(asMapping(mapping)).map(([key, each]) => [key, change(each)]));
+
 export function renamed(analytic: Settings, { section, name: old }: Part, name: string): Settings {
   const swap = (each: unknown): unknown =>
     Array.isArray(each) ? each.map(swap) : each === old ? name : each;
@@ -160,22 +164,25 @@ export function renamed(analytic: Settings, { section, name: old }: Part, name: 
       return value.replace(CALL, (all, call, quoted, bare) =>
         (quoted ?? bare) === old ? call + name : all,
       );
-    return calledIn(value).length
-      ? Object.fromEntries(
-          Object.entries(asMapping(value)).map(([key, each]) => [key, inCalls(each)]),
-        )
-      : value;
+    return calledIn(value).length ? mapValues(value, inCalls) : value;
   };
   const all = rewired(analytic, (part, settings) => {
     if (section === "outputs") return settings;
     const called = part.section === "steps" ? asMapping(inCalls(settings)) : settings;
     return changed(called, { from: swap(settings.from), with: swap(settings.with) });
   });
-  const entries = Object.entries(asMapping(all[section])).map(([key, settings]) => [
-    swap(key),
-    settings,
-  ]);
-  return { ...all, [section]: Object.fromEntries(entries) };
+  const rekeyed = (mapping: unknown) =>
+    Object.fromEntries(Object.entries(asMapping(mapping)).map(([key, each]) => [swap(key), each]));
+  // A test sends to feeds, and expects of outputs.
+  const verb = section === "outputs" ? "expect" : "send";
+  const inTest = (actions: unknown) =>
+    asList(actions).map((action) =>
+      isMapping(action) && verb in action ? { ...action, [verb]: rekeyed(action[verb]) } : action,
+    );
+  return changed(all, {
+    [section]: rekeyed(all[section]),
+    tests: all.tests && mapValues(all.tests, inTest),
+  });
 }
 
 /** The analytic that most users begin with. */

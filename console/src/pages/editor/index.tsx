@@ -1,11 +1,12 @@
 import { Eye, Plus } from "lucide-react";
-import { useState } from "react";
+import { useEffect, useRef, useState } from "react";
 import { useNavigate } from "react-router";
 import { itemPath } from "../../items/names";
 import { Opened, type Opening } from "../../items/Opened";
 import { SaveFailure } from "../../items/SaveState";
 import { useEditing } from "../../items/useEditing";
 import { YamlPane } from "../../items/YamlPane";
+import { useStored } from "../../map/stored";
 import {
   Button,
   formatCount,
@@ -48,12 +49,27 @@ function Editor({ catalog, item }: Opening) {
     item?.settings === null ? "yaml" : "settings",
   );
   const [adding, setAdding] = useState<Adding>();
+  const [isDocked, setDocked] = useStored(localStorage, "wakeline.yaml.docked", true);
   const { parts, selected, isLocked } = analytic;
   const shown = selected ?? (preview.isOn ? parts.at(-1) : undefined);
 
   function select(id?: string) {
     analytic.select(id);
     if (id && pane === "schedule") setPane("settings");
+  }
+
+  // The keyboard goes on at the settings of what has just been added.
+  const side = useRef<HTMLElement>(null);
+  const [added, setAdded] = useState(0);
+  useEffect(() => {
+    if (added) side.current?.focus();
+  }, [added]);
+  useEffect(() => {
+    if (analytic.formKey) side.current?.querySelector(".tab-panel")?.scrollTo(0, 0);
+  }, [analytic.formKey]);
+  function turnToSettings() {
+    if (pane === "schedule") setPane("settings");
+    setAdded(added + 1);
   }
 
   return (
@@ -96,7 +112,7 @@ function Editor({ catalog, item }: Opening) {
             noteOf={(part) => noteOf(part, analytic, preview)}
           />
         ) : (
-          <Starter editing={editing} analytic={analytic} />
+          <Starter editing={editing} analytic={analytic} onBuilt={turnToSettings} />
         )}
         <div className="canvas-notices stack tight">
           {analytic.looseProblems.map((problem) => (
@@ -110,7 +126,7 @@ function Editor({ catalog, item }: Opening) {
         </div>
         {shown && <RowsPane part={shown} analytic={analytic} preview={preview} />}
       </div>
-      <aside className="side" aria-label="Details">
+      <aside className="side" aria-label="Details" ref={side} tabIndex={-1}>
         <Tabs label="Details" tabs={PANES} value={pane} onChange={setPane}>
           {pane === "yaml" ? (
             <YamlPane editing={editing} converted={analytic.converted} />
@@ -127,15 +143,23 @@ function Editor({ catalog, item }: Opening) {
             </fieldset>
           )}
         </Tabs>
+        {pane === "settings" && parts.length > 0 && (
+          <details
+            className="yaml-dock"
+            open={isDocked}
+            onToggle={(event) => setDocked(event.currentTarget.open)}
+          >
+            <summary>As YAML</summary>
+            <YamlPane editing={editing} converted={analytic.converted} />
+          </details>
+        )}
       </aside>
       {adding && (
         <AddDialog
           adding={adding}
           analytic={analytic}
-          onClose={() => {
-            setAdding(undefined);
-            setPane(pane === "schedule" ? "settings" : pane);
-          }}
+          onAdded={turnToSettings}
+          onClose={() => setAdding(undefined)}
         />
       )}
     </div>
@@ -152,6 +176,7 @@ function noteOf(part: Part, { problemsOf, status }: Analytic, preview: Previewin
   if (status?.state !== "running" || part.section === "sources") return { text: "" };
   const output = part.section === "outputs" ? status.outputs[part.name] : undefined;
   if (output?.cause) return { text: output.cause, isBad: true };
+  if (output?.refused) return { text: `${formatCount(output.refused)} undelivered`, isBad: true };
   const flow = part.section === "outputs" ? output : status.steps[part.name];
   if (!flow) return { text: "" };
   const count = output?.queued ? `${formatCount(output.queued)} queued` : plural(flow.rows, "row");

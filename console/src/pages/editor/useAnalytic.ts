@@ -52,7 +52,11 @@ export function useAnalytic(editing: Editing, catalog: Catalog) {
   const takenNames = [...parts, ...shelf].map(({ name }) => name);
 
   function add(section: Section, type: string) {
-    const name = freeName(type.replace(/^(calculate|detect|create|find)_/, ""), takenNames);
+    // Events are called by their step, as in "Incident started".
+    const short = type
+      .replace(/^(calculate|detect|create|find)_/, "")
+      .replace("incidents", "incident");
+    const name = freeName(short, takenNames);
     const flowing = parts.filter((part) => part.section !== "outputs");
     const above =
       selected && flowing.includes(selected)

@@ -1,3 +1,4 @@
+import { sentenceOf } from "../../api/client";
 import { formatAgo, formatDuration, humanize, Notice, Prose, plural, type Tone } from "../../ui";
 import { type Item, ItemLink, type Items } from "./Tables";
 
@@ -11,7 +12,7 @@ function troublesOf(item: Item): [Tone, string][] {
   );
   const isTold = (name: string) => alarms.some((alarm) => alarm.item === name);
   const found: [Tone, string | false | null][] = [
-    ["bad", problem && `${problem.message} ${problem.hint}`],
+    ["bad", problem && sentenceOf(problem)],
     ...own.map(({ trouble, item, cause, since }): [Tone, string] => [
       "bad",
       `${humanize(trouble)}${item && ` (${item})`}, ${formatAgo(since)}: ${cause}`,
@@ -33,7 +34,10 @@ function troublesOf(item: Item): [Tone, string][] {
       "warn",
       lag_s !== null && lag_s > FAR_BEHIND_S && `It is ${formatDuration(lag_s)} behind its feeds.`,
     ],
-    ...warnings.map((text): [Tone, string] => ["warn", text]),
+    ...warnings.map((text): [Tone, string | false] => [
+      "warn",
+      !own.some(({ item, cause }) => text.startsWith(`${item}:`) && text.endsWith(cause)) && text,
+    ]),
   ];
   return found.filter((each): each is [Tone, string] => Boolean(each[1]));
 }

@@ -1,13 +1,14 @@
 import { useMutation } from "@tanstack/react-query";
-import { Database, Plus, Radio, Trash2, Workflow } from "lucide-react";
+import { CopyPlus, Database, Plus, Radio, Trash2, Workflow } from "lucide-react";
 import { useState } from "react";
-import { Link, useLocation } from "react-router";
+import { Link, useLocation, useNavigate } from "react-router";
 import { api, problemOf } from "../../api/client";
 import { refreshStatus, useStatus } from "../../api/queries";
-import type { Kind } from "../../api/resources";
-import { itemPath, NOUNS } from "../../items/names";
-import { type ItemStatus, Switch } from "../../items/Switch";
+import { type Kind, readItem } from "../../api/resources";
+import { freeName, itemPath, NOUNS } from "../../items/names";
+import { type ItemStatus, Switch, useItems } from "../../items/Switch";
 import { keepUnsaved, unsaved } from "../../items/unsaved";
+import { draftOf } from "../../items/useEditing";
 import {
   Badge,
   type Column,
@@ -75,6 +76,7 @@ export default function Items({ kind }: { kind: Kind }) {
       cell: (item) => (
         <div className="row end nowrap">
           <Switch status={item} />
+          {item.state !== "invalid" && <Copying item={item} />}
           <IconButton icon={Trash2} label={`Delete ${item.name}`} onClick={() => setDoomed(item)} />
         </div>
       ),
@@ -124,14 +126,17 @@ function activityOf({ kind, name, state, feeds, outputs, next_run }: ItemStatus)
   const feed = feeds[name];
   if (kind === "feeds" && feed)
     return feed.last_row
-      ? `${formatRate(feed.rate)}, the last ${formatAgo(feed.last_row)}`
-      : "No rows yet";
+      ? `${formatRate(feed.rate)} · last row ${formatAgo(feed.last_row)}`
+      : feed.kept_rows
+        ? `${plural(feed.kept_rows, "row")} kept`
+        : "No rows yet";
   const written = Object.values(outputs).reduce((sum, { rows }) => sum + rows, 0);
   return state === "running" ? `${plural(written, "row")} to outputs` : "";
 }
 
 function Name({ item }: { item: ItemStatus }) {
-  const trouble = item.problem?.message ?? (item.kind === "feeds" && item.feeds[item.name]?.cause);
+  const feed = item.kind === "feeds" ? item.feeds[item.name] : undefined;
+  const trouble = item.problem?.message ?? (feed?.connection !== "connecting" && feed?.cause);
   return (
     <>
       <div className="row">
@@ -156,10 +161,37 @@ function NextSteps({ kind, name }: { kind: Kind; name: string }) {
   return (
     <Notice tone="good">
       <p>
-        <strong>{name}</strong> is ready. <Link to="/">See it on the live map</Link>, where you can
-        draw fences, or <Link to={`/analytics/new?${search}`}>build an analytic on it</Link>.
+        <strong>{name}</strong> is ready.{" "}
+        <Link to="/" state={{ [NOUNS[kind]]: name }}>
+          See it on the live map
+        </Link>
+        , where you can draw fences, or{" "}
+        <Link to={`/analytics/new?${search}`}>build an analytic on it</Link>.
       </p>
     </Notice>
+  );
+}
+
+/** Begins a new item with this one's settings. Nothing is saved yet. */
+function Copying({ item: { kind, name } }: { item: ItemStatus }) {
+  const navigate = useNavigate();
+  const taken = useItems().map((each) => each.name);
+  const copying = useMutation({
+    async mutationFn() {
+      if (unsaved(kind)) throw new Error(`Save or discard the ${NOUNS[kind]} that you have begun.`);
+      const draft = draftOf(await readItem(kind, name));
+      keepUnsaved(kind, undefined, { ...draft, name: freeName(name, taken), base: undefined });
+    },
+    onSuccess: () => navigate(`/${kind}/new`),
+  });
+  return (
+    <IconButton
+      icon={CopyPlus}
+      className="icon wide-only"
+      label={`Make a copy of ${name}`}
+      busy={copying.isPending}
+      onClick={() => copying.mutate()}
+    />
   );
 }
 

@@ -1,13 +1,12 @@
-import { useMutation, useQuery } from "@tanstack/react-query";
-import type { FeatureCollection } from "geojson";
-import { Download, RefreshCw } from "lucide-react";
-import { lazy, Suspense, useState } from "react";
-import { api, reply, send } from "../../api/client";
-import { Button, Empty, formatCount, IconButton, Loaded, Loading, RowsTable } from "../../ui";
+import { useQuery } from "@tanstack/react-query";
+import { RefreshCw } from "lucide-react";
+import { useState } from "react";
+import { api, reply } from "../../api/client";
+import { DownloadButton } from "../../forms/DownloadButton";
+import { MapOfRows } from "../../items/MapOfRows";
+import { Button, Empty, formatCount, IconButton, Loaded, RowsTable } from "../../ui";
 import { Pager } from "../../ui/Pager";
 import type { Layer } from "./layer";
-
-const RowsMap = lazy(async () => ({ default: (await import("../../map/RowsMap")).RowsMap }));
 
 const TABLE_ROWS = 50;
 const MAP_ROWS = 5000;
@@ -36,7 +35,8 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
     gcTime: 0,
   });
   const example =
-    layer.fields.find(({ type }) => type === "float" || type === "int")?.name ?? "speed";
+    layer.fields.find(({ type, roles }) => ["float", "int"].includes(type) && !roles.length)
+      ?.name ?? "speed";
 
   return (
     <>
@@ -66,7 +66,14 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
         {Object.entries(FORMATS).map(
           ([format, title]) =>
             (layer.geometry || format !== "geojson") && (
-              <DownloadButton key={format} {...{ name: layer.name, format, title, where }} />
+              <DownloadButton
+                key={format}
+                aria-label={`Download ${title}`}
+                address={`/api/layers/${encodeURIComponent(layer.name)}/download?${new URLSearchParams({ format, where })}`}
+                file={`${layer.name}.${format}`}
+              >
+                {title}
+              </DownloadButton>
             ),
         )}
       </div>
@@ -79,12 +86,7 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
             <>
               {asMap ? (
                 <div className="layer-map">
-                  <Suspense fallback={<Loading />}>
-                    <RowsMap
-                      label={`Map of ${layer.name}`}
-                      features={found as unknown as FeatureCollection}
-                    />
-                  </Suspense>
+                  <MapOfRows label={`Map of ${layer.name}`} rows={found} />
                 </div>
               ) : (
                 <div className="layer-table">
@@ -118,34 +120,5 @@ export function LayerRows({ layer, asMap }: { layer: Layer; asMap: boolean }) {
         }}
       </Loaded>
     </>
-  );
-}
-
-function DownloadButton({
-  name,
-  format,
-  title,
-  where,
-}: Record<"name" | "format" | "title" | "where", string>) {
-  const saving = useMutation({
-    // A plain link would need the main token in it, and browsers remember where files came from.
-    async mutationFn() {
-      const file = await send(
-        `/api/layers/${encodeURIComponent(name)}/download?${new URLSearchParams({ format, where })}`,
-      );
-      const href = URL.createObjectURL(await file.blob());
-      Object.assign(document.createElement("a"), { href, download: `${name}.${format}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    },
-  });
-  return (
-    <Button
-      icon={Download}
-      aria-label={`Download ${title}`}
-      busy={saving.isPending}
-      onClick={() => saving.mutate()}
-    >
-      {title}
-    </Button>
   );
 }

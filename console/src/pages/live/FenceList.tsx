@@ -1,5 +1,5 @@
 import { Hexagon, Pencil, Workflow } from "lucide-react";
-import { useStatus } from "../../api/queries";
+import { useItems } from "../../items/Switch";
 import {
   Button,
   Empty,
@@ -71,7 +71,7 @@ export function FenceList({ sets, picked, onShow, onDraw, ...actions }: FenceLis
 type FencesProps = Pick<FenceListProps, "onFind" | "onEdit"> & { set: FenceSet; picked?: string };
 
 function Fences({ set, picked, onFind, onEdit }: FencesProps) {
-  const items = useStatus().data?.items ?? [];
+  const items = useItems();
   const { shapes = [], has_more, read_only_because } = set.shapes ?? {};
   const listed = [
     ...shapes.filter(({ id }) => id === picked),

@@ -8,6 +8,7 @@ import {
   formatTime,
   humanize,
   LinkButton,
+  Notice,
   type Tone,
 } from "../../ui";
 import { describe, type LiveEvent } from "./activity";
@@ -61,6 +62,19 @@ interface EventsProps {
   events: LiveEvent[];
   hasAnalytics: boolean;
   onPick: (event: LiveEvent) => void;
+}
+
+/** Why there may be no events yet. */
+export function Starting({ items }: { items: Models["ItemStatus"][] }) {
+  const starting = items.filter(({ type, state }) => type === "live" && state === "starting");
+  return (
+    starting.length > 0 && (
+      <Notice>
+        Starting <strong>{starting.map(({ name }) => name).join(", ")}</strong>. The first time
+        after installing, this takes about 15 seconds. Rows wait meanwhile.
+      </Notice>
+    )
+  );
 }
 
 export function Events({ events, hasAnalytics, onPick }: EventsProps) {

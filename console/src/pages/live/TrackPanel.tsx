@@ -25,11 +25,12 @@ const TABS = { fields: "Fields", visits: "Visits", history: "History" };
 interface TrackPanelProps {
   map?: MapLibre;
   name: TrackName;
+  isPlace: boolean;
   onFind?: () => void;
   onClose: () => void;
 }
 
-export function TrackPanel({ map, name, onFind, onClose }: TrackPanelProps) {
+export function TrackPanel({ map, name, isPlace, onFind, onClose }: TrackPanelProps) {
   const [tab, setTab] = useState<keyof typeof TABS>("fields");
   const [from, setFrom] = useState<number>();
   const heading = useRef<HTMLHeadingElement>(null);
@@ -87,10 +88,16 @@ export function TrackPanel({ map, name, onFind, onClose }: TrackPanelProps) {
       </header>
       <Tabs
         label="About the track"
-        tabs={TABS}
+        tabs={isPlace ? { fields: TABS.fields } : TABS}
         value={tab}
         onChange={(key) => (key === "history" ? play() : setTab(key))}
       >
+        {isPlace && (
+          <p className="muted small">
+            This feed has no track id, so this is its latest row at this place. If it tells of
+            things that move, set one in its key fields.
+          </p>
+        )}
         {incidents?.map(({ analytic, step, start }) => (
           <Notice key={`${analytic}/${step}`} tone="warn">
             <strong>{humanize(step)}</strong> started {formatAgo(start)}

@@ -11,7 +11,7 @@ export function Welcome({ items }: { items: Models["ItemStatus"][] }) {
       {feeds.length || items.some(({ kind }) => kind === "feeds") ? (
         <Empty title="No tracks yet" action={<LinkButton to="/health">Check the feeds</LinkButton>}>
           {hasRows
-            ? "Rows have come, but none has both a track id and a position. Set these in the feed's key fields."
+            ? "Rows have come, but none has a position. Set the location in the feed's key fields."
             : "They show here as soon as a feed gets rows."}
         </Empty>
       ) : (

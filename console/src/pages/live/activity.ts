@@ -1,7 +1,7 @@
 import { useQuery } from "@tanstack/react-query";
 import { api, type Models, reply } from "../../api/client";
+import { inTime } from "../../api/queries";
 import { formatDuration, humanize, type Tone } from "../../ui";
-import { inTime } from "./fleet";
 
 const MOST_EVENTS = 100;
 
@@ -64,6 +64,8 @@ export function describe({ kind, event, cause, step, fence, duration_s }: LiveEv
       return { text: `entered ${fence}`, tone: "info" };
     case "exit":
       return { text: `left ${fence}${lasted}`, tone: "neutral" };
+    case "cross":
+      return { text: `crossed a border of ${fence}`, tone: "info" };
     case "found":
       return { text: `was found in ${fence}`, tone: "info" };
     case "lost":

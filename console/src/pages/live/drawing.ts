@@ -88,7 +88,8 @@ export function draw(map: MapLibre, canvas: HTMLCanvasElement, scene: Scene, col
   }
   const alarmed = groups[2][1].slice(0, MOST_LABELLED);
   Object.assign(pen, { fillStyle: colors.text, font: LABEL_FONT, lineWidth: 3 });
-  label(pen, [...selected, ...alarmed, ...(placed.length <= MOST_LABELLED ? placed : [])]);
+  const named = placed.filter(({ track }) => !scene.fleet.isPlace(track));
+  label(pen, [...selected, ...alarmed, ...(named.length <= MOST_LABELLED ? named : [])]);
   Object.assign(pen, { strokeStyle: colors.text, lineWidth: 2 });
   for (const { x, y } of selected) pen.stroke(circle(x, y, 13));
   return placed;
@@ -96,11 +97,11 @@ export function draw(map: MapLibre, canvas: HTMLCanvasElement, scene: Scene, col
 
 function place(fleet: Fleet, view: View) {
   const placed: Placed[] = [];
-  for (const { tracks, newest } of fleet.feeds.values())
+  for (const { tracks, newest, hasIds } of fleet.feeds.values())
     for (const track of tracks.values()) {
       const [x, y] = [view.x(track.trail.at(-2) ?? 0), view.y(track.trail.at(-1) ?? 0)];
       if (Math.min(x, y, view.width - x, view.height - y) > -MARGIN_PX)
-        placed.push({ track, x, y, isSilent: track.time < newest - SILENT_MS });
+        placed.push({ track, x, y, isSilent: hasIds && track.time < newest - SILENT_MS });
     }
   return placed;
 }

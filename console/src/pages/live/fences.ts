@@ -1,10 +1,10 @@
 import { useQueries, useQuery } from "@tanstack/react-query";
 import type { Geometry } from "geojson";
+import { useEffect } from "react";
 import { api, type Models, reply } from "../../api/client";
-import { queries } from "../../api/queries";
+import { inTime, queries } from "../../api/queries";
 import { type Point, polygonsOf, unwrappedPolygon } from "../../map/geometry";
 import { useStored } from "../../map/stored";
-import { inTime } from "./fleet";
 
 export type Fence = Models["FenceShape"];
 
@@ -34,12 +34,16 @@ export const fetchShapes = (name: string) =>
 
 export const refreshFences = () => queries.invalidateQueries({ queryKey: ["fences"], exact: true });
 
-export function useFenceSets() {
+/** The set that is `wanted` is ticked at first. */
+export function useFenceSets(wanted?: string) {
   const [chosen, setChosen] = useStored<Record<string, boolean>>(
     localStorage,
     "wakeline.fences",
     {},
   );
+  useEffect(() => {
+    if (wanted) setChosen((old) => ({ ...old, [wanted]: true }));
+  }, [wanted, setChosen]);
   const listing = useQuery({
     queryKey: ["fences"],
     queryFn: ({ signal }) => reply(api.GET("/api/fences", { signal: inTime(signal) })),

@@ -1,12 +1,12 @@
 import { queryOptions, useQuery } from "@tanstack/react-query";
 import { useState } from "react";
 import { api, type Models, reply } from "../../api/client";
+import { inTime } from "../../api/queries";
 import { mercatorX, mercatorY, type Point } from "../../map/geometry";
 
 /** Trails are long in a small fleet, and short in a large one. */
 const MOST_POSITIONS = 40_000;
 const LONGEST_TRAIL = 60;
-const PATIENCE_MS = 20_000;
 
 export interface TrackName {
   feed: string;
@@ -23,12 +23,22 @@ export interface Track extends TrackName {
 
 /** Every track, changed in place: copying ten thousand each second would keep the browser busy. */
 export class Fleet {
-  readonly feeds = new Map<string, { tracks: Map<string, Track>; newest: number }>();
+  readonly feeds = new Map<
+    string,
+    { tracks: Map<string, Track>; newest: number; hasIds: boolean }
+  >();
   private cursor = "";
 
   get size() {
     return [...this.feeds.values()].reduce((sum, { tracks }) => sum + tracks.size, 0);
   }
+
+  /** How many of those are the places of feeds that have no track id. */
+  get places() {
+    return [...this.feeds.values()].reduce((sum, it) => sum + (it.hasIds ? 0 : it.tracks.size), 0);
+  }
+
+  isPlace = ({ feed }: TrackName) => this.feeds.get(feed)?.hasIds === false;
 
   all = () => [...this.feeds.values()].flatMap(({ tracks }) => [...tracks.values()]);
 
@@ -60,7 +70,7 @@ export class Fleet {
       tracks: new Map<string, Track>(),
       newest: 0,
     };
-    this.feeds.set(news.feed, known);
+    this.feeds.set(news.feed, Object.assign(known, { hasIds: news.has_ids }));
     news.track.forEach((track, at) => {
       const position: Point = [news.x[at] ?? 0, news.y[at] ?? 0];
       const now = { position, heading: news.heading[at] ?? null, time: news.time[at] ?? 0 };
@@ -76,14 +86,13 @@ export class Fleet {
   }
 }
 
-/** A request that hangs would stop the polling for good. */
-export const inTime = (signal: AbortSignal) =>
-  AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]);
-
 export const latestRow = ({ feed, track }: TrackName) =>
   queryOptions({
     queryKey: ["live", "track", feed, track],
-    queryFn: () => reply(api.GET("/api/live/track", { params: { query: { feed, track } } })),
+    queryFn: ({ signal }) =>
+      reply(
+        api.GET("/api/live/track", { params: { query: { feed, track } }, signal: inTime(signal) }),
+      ),
     refetchInterval: 1500,
     gcTime: 5000,
   });

@@ -2,6 +2,7 @@ import "./live.css";
 import { PenTool, Scan } from "lucide-react";
 import type { Map as MapLibre, MapMouseEvent } from "maplibre-gl";
 import { useRef, useState } from "react";
+import { useLocation } from "react-router";
 import { ApiError } from "../../api/client";
 import { useStatus } from "../../api/queries";
 import { positionsOf } from "../../map/geometry";
@@ -14,18 +15,27 @@ import { FenceForm } from "./FenceForm";
 import { FenceLayer, fenceAt } from "./FenceLayer";
 import { FenceList, type FenceName } from "./FenceList";
 import { type Draft, geometryOf, isEditable, useFenceSets } from "./fences";
-import { type Track, type TrackName, useFleet } from "./fleet";
-import { Events, Found, Incidents, search } from "./Lists";
+import { type Fleet, type Track, type TrackName, useFleet } from "./fleet";
+import { Events, Found, Incidents, Starting, search } from "./Lists";
 import { Sketch } from "./Sketch";
 import { TrackLayer } from "./TrackLayer";
 import { TrackPanel } from "./TrackPanel";
 import { useFirstView, useScene, useSelectedTrack } from "./view";
 import { Welcome } from "./Welcome";
 
+function countOf({ size, places }: Fleet) {
+  const tracks = (size > places || !places) && plural(size - places, "track");
+  return [tracks, places && plural(places, "place")].filter(Boolean).join(" · ");
+}
+
 export default function LiveMap() {
   useTitle("Live map");
   const [map, setMap] = useState<MapLibre>();
-  const [tab, setTab] = useState<"events" | "incidents" | "fences">("events");
+  // A feed or source that has just been made, and that the user has come to see.
+  const [made] = useState<{ feed?: string; source?: string }>(useLocation().state ?? {});
+  const [tab, setTab] = useState<"events" | "incidents" | "fences">(
+    made.source ? "fences" : "events",
+  );
   const [words, setWords] = useState("");
   const [picked, setPicked] = useState<FenceName>();
   const [draft, setDraft] = useStored<Draft | null>(sessionStorage, "wakeline.fence.1", null);
@@ -34,7 +44,7 @@ export default function LiveMap() {
 
   const items = useStatus().data?.items;
   const { fleet, version, error } = useFleet();
-  const [events, incidents, fences] = [useEvents(), useIncidents(), useFenceSets()];
+  const [events, incidents, fences] = [useEvents(), useIncidents(), useFenceSets(made.source)];
   const scene = useScene(fleet, version, selected, events.data?.events, incidents.data?.incidents);
 
   function showEverything(animate: boolean) {
@@ -52,7 +62,8 @@ export default function LiveMap() {
     fences.listing.isSuccess &&
     fences.sets.every((set) => !set.isShown || set.shapes || set.error);
   const hasContent = fleet.size > 0 || fences.sets.some((set) => set.shapes?.shapes.length);
-  useFirstView(map, isLoaded && hasContent, () => showEverything(false));
+  const isThere = made.feed ? Boolean(fleet.feeds.get(made.feed)?.tracks.size) : hasContent;
+  useFirstView(map, isLoaded && isThere, () => showEverything(false), made.feed ?? made.source);
 
   function open(name: TrackName | undefined) {
     select(name);
@@ -115,7 +126,7 @@ export default function LiveMap() {
                 label="Show everything"
                 onClick={() => showEverything(true)}
               />
-              {version !== undefined && <p className="map-note">{plural(fleet.size, "track")}</p>}
+              {version !== undefined && <p className="map-note">{countOf(fleet)}</p>}
             </div>
             {items && isLoaded && !hasContent && !draft && <Welcome items={items} />}
           </>
@@ -139,6 +150,7 @@ export default function LiveMap() {
             key={`${selected.feed}/${selected.track}`}
             map={map}
             name={selected}
+            isPlace={fleet.isPlace(selected)}
             onFind={
               position &&
               (() => map?.easeTo({ center: position, zoom: Math.max(map.getZoom(), 12) }))
@@ -168,6 +180,7 @@ export default function LiveMap() {
               </div>
             ) : (
               <Tabs label="Activity" tabs={tabs} value={tab} onChange={setTab}>
+                {tab !== "fences" && <Starting items={items ?? []} />}
                 {tab === "events" && (
                   <Loaded query={events}>
                     {(log) => (

@@ -50,19 +50,27 @@ export function useScene(
   );
 }
 
-/** The map opens where the user left it, or else on all there is, once there is something. */
-export function useFirstView(map: MapLibre | undefined, hasContent: boolean, fit: () => void) {
+/**
+ * The map opens where the user left it. If there is no such place, or they have come to see a new
+ * item, it shows all there is, once there is something.
+ */
+export function useFirstView(
+  map: MapLibre | undefined,
+  hasContent: boolean,
+  fit: () => void,
+  newItem?: string,
+) {
   const isSet = useRef(false);
   useEffect(() => {
     const camera = sessionStorage.getItem(CAMERA);
     if (map && camera) map.jumpTo(JSON.parse(camera));
-    isSet.current = Boolean(camera);
+    isSet.current = Boolean(camera) && !newItem;
     return map?.on("moveend", ({ originalEvent }) => {
       isSet.current ||= Boolean(originalEvent);
       const now = { center: map.getCenter(), zoom: map.getZoom() };
       if (isSet.current) sessionStorage.setItem(CAMERA, JSON.stringify(now));
     }).unsubscribe;
-  }, [map]);
+  }, [map, newItem]);
   const fitOnce = useEffectEvent(() => {
     if (isSet.current) return;
     isSet.current = true;

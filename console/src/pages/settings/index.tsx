@@ -5,7 +5,9 @@ import { api, send } from "../../api/client";
 import { queries } from "../../api/queries";
 import { dataAddress, useDataFiles, useSecrets } from "../../api/resources";
 import { setToken } from "../../api/session";
+import { DownloadButton } from "../../forms/DownloadButton";
 import { UploadButton } from "../../forms/UploadButton";
+import { forgetUnsaved } from "../../items/unsaved";
 import {
   Button,
   Card,
@@ -25,12 +27,17 @@ import {
 
 const PREFIX = "WAKELINE_SECRET_";
 
+function signOut() {
+  forgetUnsaved();
+  setToken(null);
+}
+
 export default function SettingsPage() {
   return (
     <Page
       title="Settings"
       actions={
-        <Button icon={LogOut} onClick={() => setToken(null)}>
+        <Button icon={LogOut} onClick={signOut}>
           Sign out
         </Button>
       }
@@ -159,7 +166,7 @@ function DataFiles() {
   return (
     <Card
       title="Data files"
-      summary="What sources and replays can read. Choose all the parts of a Shapefile, or zip them."
+      summary="What sources read and outputs write. To upload a Shapefile, choose all its parts, or zip them."
       actions={<UploadButton />}
     >
       <Loaded query={useDataFiles()}>
@@ -177,12 +184,22 @@ function DataFiles() {
               },
             ]}
             actions={({ name }) => (
-              <Delete
-                name={name}
-                list="data"
-                loss="Items that read it will fail."
-                remove={() => send(dataAddress(name), { method: "DELETE" })}
-              />
+              <>
+                <DownloadButton
+                  variant="quiet"
+                  className="icon"
+                  aria-label={`Download ${name}`}
+                  title="Download"
+                  address={dataAddress(name)}
+                  file={name}
+                />
+                <Delete
+                  name={name}
+                  list="data"
+                  loss="Items that read it will fail."
+                  remove={() => send(dataAddress(name), { method: "DELETE" })}
+                />
+              </>
             )}
           />
         )}

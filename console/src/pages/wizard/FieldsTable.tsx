@@ -1,8 +1,8 @@
 import { Plus, X } from "lucide-react";
-import { useState } from "react";
+import { useRef, useState } from "react";
 import type { Models } from "../../api/client";
 import { asMapping, asText, changed, type Settings, unlessEmpty } from "../../forms/values";
-import { Button, type Column, IconButton, Notice, plural, Table } from "../../ui";
+import { Button, type Column, formatValue, IconButton, Notice, plural, Table } from "../../ui";
 
 const TYPES = {
   text: "Text",
@@ -36,6 +36,20 @@ function withOptions(settings: Settings, name: string, changes: Settings): Setti
   });
 }
 
+/** Of rows that are not parsed, such as a layer's: their fields under the names that they came with. */
+export function columnsOf({ fields, features }: Models["Rows"], settings: Settings): Sampled[] {
+  const written = Object.keys(asMapping(settings.fields));
+  const dropped = written.filter((name) => optionsOf(settings, name).type === "drop");
+  return [...fields, ...dropped.map((name) => ({ name, type: "drop" }))].map(({ name, type }) => ({
+    name: written.find((each) => optionsOf(settings, each).rename === name) ?? name,
+    renamed: name,
+    type,
+    values: features.map(({ properties }) => formatValue(properties[name])),
+    lost: 0,
+    losses: [],
+  }));
+}
+
 interface Props {
   columns: Sampled[];
   value: Settings;
@@ -46,17 +60,22 @@ export function FieldsTable({ columns, value, onChange }: Props) {
   const names = [
     ...new Set([...columns.map(({ name }) => name), ...Object.keys(asMapping(value.fields))]),
   ];
-  const rows = names.map((name) => {
-    const options = optionsOf(value, name);
-    const set = (changes: Settings) => onChange(withOptions(value, name, changes));
-    return {
-      name,
-      options,
-      set,
-      isUsed: options.type !== "drop",
-      sampled: columns.find((column) => column.name === name),
-    };
-  });
+  // A field stays in its place when it is unticked.
+  const order = useRef<string[]>([]);
+  order.current = [...new Set([...order.current, ...names])];
+  const rows = order.current
+    .filter((name) => names.includes(name))
+    .map((name) => {
+      const options = optionsOf(value, name);
+      const set = (changes: Settings) => onChange(withOptions(value, name, changes));
+      return {
+        name,
+        options,
+        set,
+        isUsed: options.type !== "drop",
+        sampled: columns.find((column) => column.name === name),
+      };
+    });
   const nameOf = ({ name, options }: (typeof rows)[number]) => asText(options.rename ?? name);
   const table: Column<(typeof rows)[number]>[] = [
     {

@@ -1,3 +1,4 @@
+import { sentenceOf } from "../../api/client";
 import { ChoicesContext } from "../../forms/binding";
 import { beside, SettingsForm } from "../../forms/SettingsForm";
 import { MapOfRows } from "../../items/MapOfRows";
@@ -19,7 +20,13 @@ export function KeysStep({
   sample,
 }: StepProps & { sample: Sampling }) {
   const { rows, derived, questions = [] } = sample.data ?? {};
-  const placed = rows?.features.filter(({ geometry }) => geometry).length ?? 0;
+  const shapes = rows?.features.filter(({ geometry }) => geometry) ?? [];
+  const placed = shapes.length;
+  const hasOwnShapes = placed > 0 && !["x", "geometry"].some((key) => derived?.[key] ?? value[key]);
+  // Fences need neither a time nor a track id.
+  const areFences =
+    editing.kind === "sources" &&
+    shapes.some(({ geometry }) => String(geometry?.type).endsWith("Polygon"));
   return (
     <ChoicesContext value={{ fields: rows?.fields, words: KEY_WORDS }}>
       {beside(problems, settings).map((problem) => (
@@ -36,7 +43,7 @@ export function KeysStep({
                 settings={arranged(settings, first, more)}
                 value={value}
                 onChange={editing.setSettings}
-                derived={derived}
+                derived={hasOwnShapes ? { ...derived, geometry: "The data's own" } : derived}
                 problems={problems}
               />
             </fieldset>
@@ -49,11 +56,12 @@ export function KeysStep({
               {formatCount(placed)} of {plural(rows.features.length, "sample row")} with a position.
             </p>
           )}
-          {questions.map(({ message, hint }) => (
-            <Notice key={message}>
-              <Prose text={`${message} ${hint}`} />
-            </Notice>
-          ))}
+          {!areFences &&
+            questions.map((question) => (
+              <Notice key={question.message}>
+                <Prose text={sentenceOf(question)} />
+              </Notice>
+            ))}
         </div>
       </div>
     </ChoicesContext>

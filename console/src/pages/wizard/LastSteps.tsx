@@ -45,7 +45,11 @@ export function SaveStep({
       named("x", "y", "geometry") ||
       (sample.data?.rows?.keys.includes("position") ? "The data's own geometry" : ""),
     Time: named("time", "end_time"),
-    "Track id": named("track"),
+    "Track id":
+      named("track") ||
+      (kind === "feeds" && sample.data?.rows && !sample.data.rows.keys.includes("track")
+        ? "None. Without one, no step can tell that something enters a fence."
+        : ""),
     Every: named("every", "refresh"),
   };
   return (
@@ -59,7 +63,7 @@ export function SaveStep({
     >
       <Field
         label="Name"
-        help="Analytics refer to it by this name, so it cannot be changed later."
+        help="Analytics refer to it by this name. To change it later, make a copy."
         error={isTaken && "A feed or source already has this name."}
       >
         {(control) => (

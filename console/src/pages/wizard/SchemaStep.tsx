@@ -3,7 +3,7 @@ import { useState } from "react";
 import { beside, SettingsForm } from "../../forms/SettingsForm";
 import { tableOf } from "../../items/MapOfRows";
 import { Button, Dialog, Field, Loading, Notice, ProblemNotice, plural, RowsTable } from "../../ui";
-import { FieldsTable } from "./FieldsTable";
+import { columnsOf, FieldsTable } from "./FieldsTable";
 import { type StepProps, stepOf } from "./parts";
 import type { Sampling } from "./useSample";
 
@@ -25,6 +25,8 @@ export function SchemaStep({
   const [isPasting, setPasting] = useState(false);
   const { data, isReading } = sample;
   const rows = data?.rows?.features.length ? data.rows : undefined;
+  const columns =
+    rows && !data?.columns.length ? columnsOf(rows, sample.readWith) : (data?.columns ?? []);
   const options = settings
     .filter(({ key }) => key !== "fields" && key !== "sample")
     .map((setting) => ({
@@ -69,7 +71,7 @@ export function SchemaStep({
               <Pasting key={editing.draft.pasted} text={editing.draft.pasted} onUse={paste} />
             </>
           )}
-          <FieldsTable columns={data?.columns ?? []} value={value} onChange={editing.setSettings} />
+          <FieldsTable columns={columns} value={value} onChange={editing.setSettings} />
         </div>
         <section className="stack" aria-label="Format options">
           <h3>Format options</h3>

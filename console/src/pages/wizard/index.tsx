@@ -59,7 +59,7 @@ function Wizard({ kind, catalog, item }: Opening & { kind: "feeds" | "sources" }
       let settings = changed(draft.settings, without(derived, Object.keys(draft.settings)));
       if (draft.pasted && kind === "feeds") {
         const file = await upload(
-          `samples/${draft.name}-${Date.now().toString(36)}.sample`,
+          `samples/pasted-${Date.now().toString(36)}.sample`,
           draft.pasted,
           false,
         );
@@ -161,7 +161,7 @@ function Wizard({ kind, catalog, item }: Opening & { kind: "feeds" | "sources" }
 const QUESTIONS = {
   Connection: "Connect to the data",
   Schema: "Confirm the schema",
-  "Key fields": "Say where, when and what",
+  "Key fields": "Say what, where and when",
   Interval: "Choose how often",
   Save: "Name it and save",
 };

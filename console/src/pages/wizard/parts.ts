@@ -9,9 +9,9 @@ export const STEPS = ["Connection", "Schema", "Key fields", "Interval", "Save"] 
 export type Step = (typeof STEPS)[number];
 
 export const KEY_GROUPS = {
-  Location: { first: ["x", "y", "geometry", "crs"], more: ["z", "radius"] },
-  Time: { first: ["time_format", "time_zone", "time", "end_time"], more: ["max_future"] },
   Identity: { first: ["track", "id"], more: [] },
+  Location: { first: ["x", "y", "geometry", "crs"], more: ["z", "radius"] },
+  Time: { first: ["time", "end_time", "time_format", "time_zone"], more: ["max_future"] },
 };
 const KEYS = Object.values(KEY_GROUPS).flatMap(({ first, more }) => [...first, ...more]);
 const INTERVALS = ["every", "refresh"];

@@ -24,10 +24,13 @@ export function useSample(editing: Editing, enabled: boolean) {
   const isFresh = useRef(false);
   const query = useQuery({
     queryKey: ["sample", body],
-    queryFn({ signal }) {
+    async queryFn({ signal }) {
       const fresh = isFresh.current;
       isFresh.current = false;
-      return reply(api.POST("/api/drafts/sample", { body: { ...body, fresh }, signal }));
+      const found = await reply(
+        api.POST("/api/drafts/sample", { body: { ...body, fresh }, signal }),
+      );
+      return { ...found, readWith: body.settings };
     },
     placeholderData: keepPreviousData,
     refetchOnWindowFocus: false,
@@ -36,6 +39,7 @@ export function useSample(editing: Editing, enabled: boolean) {
   });
   return {
     data: query.data,
+    readWith: query.data?.readWith ?? {},
     isReading: query.isFetching || (enabled && !isWanted),
     problems: query.error ? [problemOf(query.error)] : (query.data?.problems ?? []),
     readAgain() {
