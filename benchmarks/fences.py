@@ -22,7 +22,7 @@ from live_state import FEED, Fleet
 from loaded import STANDARD_STEPS, planned, speed
 from measuring import timed
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.refreshing import Refresher
 from wakeline.connectors.stdout import StdoutOutput

@@ -20,7 +20,7 @@ import polars as pl
 import workload
 from measuring import measure
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.alarms import Alarms

@@ -7,7 +7,7 @@ import pytest
 import wakeline
 from tests.batch_tools.making import CENTRES, KEYS, wandering
 from wakeline.analytic.catalog import CATALOG, component
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.core.columns import END_TIME, STAMPS, TIME, TRACK, X

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import column, van
 from tests.schedules.support import NEW_ROWS
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.set_aside.resending import resend_undelivered
 from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.connectors.file.run_files import RunFiles

@@ -6,9 +6,9 @@ import psycopg
 import pytest
 
 from tests.harness import START, VANS, as_sent, column, van
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.rehearsing.testing import run_tests
-from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Occasion, parse_time

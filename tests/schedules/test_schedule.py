@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from typer.testing import CliRunner
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.cli import app
 from wakeline.core.errors import ConfigError
 from wakeline.core.occasion import iso, parse_time

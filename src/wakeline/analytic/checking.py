@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.scripts import scripts_of
 from wakeline.analytic.reporting import reporting

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import polars as pl
 
 from wakeline.analytic.catalog import component
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.validation import validated
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
-from wakeline.analytic.validation import validated
 from wakeline.connectors.extras import require
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.connector import Source, Table

@@ -21,7 +21,7 @@ def schedule_command(
     ] = 10,
 ) -> None:
     """Print an analytic's next runs, one UTC time a line."""
-    from wakeline.analytic.timing import schedule_in
+    from wakeline.analytic.defining.timing import schedule_in
     from wakeline.core.errors import under
     from wakeline.core.occasion import iso, parse_time
     from wakeline.core.units import wall_time

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarm
 from wakeline.core.connector import Feed, Recording

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.core.alarms import Alarms
 from wakeline.core.columns import INSTANT
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Table

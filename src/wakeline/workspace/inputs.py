@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.connector import Feed, Source
 from wakeline.core.errors import ConfigError, WakelineError, under, unexpected
 from wakeline.core.folders import Kind

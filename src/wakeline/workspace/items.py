@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from wakeline.analytic.draft import Draft, Shelf
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.draft import Draft, Shelf
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError, WakelineError, suggest, unexpected
 from wakeline.core.folders import KINDS, Kind, item_files
 from wakeline.workspace.errors import NoSuchItemError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.draft import Draft
+from wakeline.analytic.defining.draft import Draft
 from wakeline.core.alarms import Alarm
 from wakeline.core.schema import Schema
 from wakeline.store.feed_log import Mark

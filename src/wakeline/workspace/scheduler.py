@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from wakeline.analytic.timing import schedule_in
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.timing import schedule_in
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.errors import WakelineError
 from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso

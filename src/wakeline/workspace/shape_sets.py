@@ -10,9 +10,9 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft, Shelf
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft, Shelf
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.columns import ID, X
 from wakeline.core.connector import Source, Table, Wanted
 from wakeline.core.errors import ConfigError, WakelineError, under

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
-from wakeline.analytic.wiring import Wiring
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.wiring import Wiring
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.connector import Recording
 from wakeline.core.folders import Kind
 from wakeline.workspace.status import Problem

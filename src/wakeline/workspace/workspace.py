@@ -10,8 +10,8 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from wakeline.analytic.draft import Draft
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from wakeline.analytic.validation import validated
+from wakeline.analytic.defining.validation import validated
 from wakeline.core.columns import X, Y
 from wakeline.core.errors import WakelineError
 from wakeline.core.reading import InputOptions

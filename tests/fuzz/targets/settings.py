@@ -12,10 +12,10 @@ from tests.expr.support import evaluate
 from tests.fuzz.target import target
 from tests.support import ROOT
 from wakeline.analytic.catalog import CATALOG
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
-from wakeline.analytic.validation import validated
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.validation import validated
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.connectors.template import Template, UnfitRowError, template_rows
 from wakeline.core import units
 from wakeline.core.errors import ConfigError

@@ -7,7 +7,7 @@ import pytest
 from tests.server.api.support import DRIVE, VANS, ZONES, draft, ok, put, refusal
 from tests.serving import eventually, write_items
 from wakeline.analytic.catalog import CATALOG, component
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.server.serve import _Log
 from wakeline.workspace.editing.limits import CONNECTION_KEYS
 from wakeline.workspace.editing.masking import masked

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.workspace.editing.rewriting import is_same, rewritten
 
 TEXT = """\

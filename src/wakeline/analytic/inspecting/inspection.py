@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wakeline.analytic.validation import validated
+from wakeline.analytic.defining.validation import validated
 from wakeline.connectors.file import FileSource
 from wakeline.connectors.file.local import local_files
 from wakeline.core.connector import Table

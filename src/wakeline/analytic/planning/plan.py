@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.references import References
 from wakeline.analytic.planning.sources import Given, Sources
-from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID
 from wakeline.core.connector import Feed, Pieces, Table
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under

@@ -4,8 +4,8 @@ from collections.abc import Set
 from contextlib import suppress
 from dataclasses import replace
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.wiring import Wiring
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.core.columns import INSTANT
 from wakeline.core.connector import Wanted
 from wakeline.core.errors import ConfigError

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.sources import Sources
-from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import ID, SHAPE, X, Y
 from wakeline.core.connector import GrowingSource, Table
 from wakeline.core.errors import ConfigError

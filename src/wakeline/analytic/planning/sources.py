@@ -8,9 +8,9 @@ from functools import partial
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.pushdown import narrowed, wanted_of
-from wakeline.analytic.wiring import Wiring
 from wakeline.core.columns import TIME
 from wakeline.core.connector import Pieces, Source, Spread, Table, Wanted
 from wakeline.core.errors import ConfigError, under

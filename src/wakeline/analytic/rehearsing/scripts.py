@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.validation import validated
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.validation import validated
 from wakeline.core.component import Options
 from wakeline.core.errors import ConfigError, suggest, under
 from wakeline.core.units import Duration, to_instant

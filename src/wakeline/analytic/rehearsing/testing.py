@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.comparison import differences
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal

@@ -9,7 +9,7 @@ from threading import Event
 import polars as pl
 from pydantic import JsonValue
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.feeding import Lent, open_feeds
 from wakeline.analytic.runs.refreshing import Refresher

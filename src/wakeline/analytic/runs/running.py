@@ -8,8 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.timing import first_missed
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.runs.batch_run import run_to_end
 from wakeline.analytic.runs.past_runs import (
@@ -20,8 +22,6 @@ from wakeline.analytic.runs.past_runs import (
 )
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
-from wakeline.analytic.timing import first_missed
-from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.stdout import StdoutOutput
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.folders import LAYERS, root_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.reporting import Reporter
 from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.output import Output

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.runs.past_runs import last_success
 from wakeline.analytic.set_aside.undelivered import Choice, chosen_queues, rejected

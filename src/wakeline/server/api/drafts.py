@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import Field
 
-from wakeline.analytic.validation import validated
+from wakeline.analytic.defining.validation import validated
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind
 from wakeline.core.schedule import Schedule

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.wiring import Wiring
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.core.schema import Schema
 from wakeline.store.database import Database
 from wakeline.workspace.activity import saved

@@ -6,8 +6,8 @@ from typing import Literal
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.wiring import Wiring
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.core.columns import NOW, TIME, TRACK, X, Y
 from wakeline.core.frames import frame_of
 from wakeline.core.schema import as_text

@@ -4,11 +4,11 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import read
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import read
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.scripts import scripts_of
-from wakeline.analytic.wiring import Wiring
 from wakeline.connectors.download import TooLargeError
 from wakeline.core.component import Component
 from wakeline.core.connector import Feed, Source, Table

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from wakeline.analytic.variables import names_in
-from wakeline.analytic.yaml_file import KeyPath, YamlFile
+from wakeline.analytic.defining.variables import names_in
+from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.folders import Kind
 from wakeline.core.occasion import PLACEHOLDER
 from wakeline.workspace.editing.yaml_tree import Node, tree_of

@@ -7,8 +7,8 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
 
+from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
 from wakeline.analytic.set_aside.undelivered import Choice, listing
-from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.core.folders import DATA, ENDINGS, KINDS, Kind, item_files
 from wakeline.core.syncing import replacing

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel, SecretStr
 
-from wakeline.analytic.variables import names_in
-from wakeline.analytic.yaml_file import KeyPath
+from wakeline.analytic.defining.variables import names_in
+from wakeline.analytic.defining.yaml_file import KeyPath
 from wakeline.connectors.extras import require
 from wakeline.connectors.file.storage import StorageOptions
 from wakeline.core.component import Component

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from wakeline.analytic.variables import Variables
-from wakeline.analytic.yaml_file import KeyPath, YamlFile
+from wakeline.analytic.defining.variables import Variables
+from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import Kind
 from wakeline.workspace.editing.credentials import MASK, Credential, credentials_in

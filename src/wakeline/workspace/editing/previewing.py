@@ -10,10 +10,10 @@ from typing import Any
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
-from wakeline.analytic.wiring import Wiring
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, under
 from wakeline.core.logs import warnings_to

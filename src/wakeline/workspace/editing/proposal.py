@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from wakeline.analytic.catalog import CATALOG, Section
-from wakeline.analytic.definition import Definition
-from wakeline.analytic.draft import Draft
-from wakeline.analytic.variables import Variables, names_in
-from wakeline.analytic.yaml_file import KeyPath, YamlFile
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.draft import Draft
+from wakeline.analytic.defining.variables import Variables, names_in
+from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.component import Component
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind

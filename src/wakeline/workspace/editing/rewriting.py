@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from wakeline.analytic.yaml_file import MOST_BYTES, KeyPath, YamlFile
+from wakeline.analytic.defining.yaml_file import MOST_BYTES, KeyPath, YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.workspace.editing.brackets import bracketed
 from wakeline.workspace.editing.yaml_tree import MERGE, Node, flow, in_place_of, spliced, tree_of

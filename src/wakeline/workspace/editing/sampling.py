@@ -6,8 +6,8 @@ from typing import Literal
 
 import polars as pl
 
+from wakeline.analytic.defining.validation import validated
 from wakeline.analytic.inspecting.inspection import Inspection, examine
-from wakeline.analytic.validation import validated
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, WakelineError

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from wakeline.analytic.yaml_file import MOST_BYTES, YamlFile
+from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import Kind, item_files
 from wakeline.workspace.editing.credentials import MASK, credentials_in, masked_lines

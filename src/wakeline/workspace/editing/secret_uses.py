@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from wakeline.analytic.draft import Draft, read
-from wakeline.analytic.variables import names_in
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.draft import Draft, read
+from wakeline.analytic.defining.variables import names_in
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import KINDS, Kind, item_files
 from wakeline.workspace.editing import limits

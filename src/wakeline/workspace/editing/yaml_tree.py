@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ruamel.yaml import YAML, events
 
-from wakeline.analytic.yaml_file import joined_pairs
+from wakeline.analytic.defining.yaml_file import joined_pairs
 
 MERGE = "<<"
 

@@ -11,7 +11,7 @@ from threading import Event, Thread
 
 import polars as pl
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.reporting import Reporter
 from wakeline.analytic.runs.feeding import Lent

@@ -5,7 +5,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.runs.past_runs import last_success

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from wakeline.analytic.catalog import Section, component, selector
-from wakeline.analytic.draft import Draft, Shelf
-from wakeline.analytic.timing import checked_schedule, first_missed
-from wakeline.analytic.validation import validated
-from wakeline.analytic.variables import UnsetVariableError, Variables
-from wakeline.analytic.yaml_file import KeyPath, YamlFile
+from wakeline.analytic.defining.draft import Draft, Shelf
+from wakeline.analytic.defining.timing import checked_schedule, first_missed
+from wakeline.analytic.defining.validation import validated
+from wakeline.analytic.defining.variables import UnsetVariableError, Variables
+from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.component import Component, Options
 from wakeline.core.connector import Feed, GrowingSource, Recording, Source
 from wakeline.core.errors import CURRENT_KEY, ConfigError, WakelineError, under

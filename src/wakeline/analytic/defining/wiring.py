@@ -5,7 +5,7 @@ from collections.abc import Iterable, Set
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 
-from wakeline.analytic.definition import Definition
+from wakeline.analytic.defining.definition import Definition
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, suggest, under
 from wakeline.core.output import Output, TableOutput

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from wakeline.analytic.validation import validated
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.validation import validated
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError, suggest, under
 from wakeline.core.occasion import Occasion
 from wakeline.core.schedule import Schedule

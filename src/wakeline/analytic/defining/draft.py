@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from wakeline.analytic.yaml_file import YamlFile
+from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import Kind, item_files, root_of
 
