@@ -11,8 +11,8 @@ from tests.harness import SQUARE, START, VANS, as_sent, zones
 from wakeline.core.folders import STATE
 from wakeline.core.units import SECOND, to_instant
 from wakeline.store.layers import Layers, Query
-from wakeline.workspace.runs import RUNS_FILE, RunHistory
-from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.keeping.runs import RUNS_FILE, RunHistory
+from wakeline.workspace.keeping.scheduler import Scheduler
 
 NEW_ROWS = {"type": "layer", "name": "vans", "new_rows_only": True}
 ZONES = zones({"name": "square", "shape": SQUARE})

@@ -9,9 +9,9 @@ from wakeline.cli import app
 from wakeline.core.errors import RunError
 from wakeline.core.schedule import Schedule
 from wakeline.core.units import MINUTE, to_instant
-from wakeline.workspace import runs
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.keeping import runs
+from wakeline.workspace.keeping.scheduler import Scheduler
 from wakeline.workspace.status import CountsStatus, Problem
 
 EVERY_5_MIN = Schedule(every="5 min")

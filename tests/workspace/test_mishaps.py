@@ -12,8 +12,9 @@ from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.core.errors import DiskFullError
 from wakeline.core.units import HOUR, to_instant
 from wakeline.store.checkpoints import shared_database
-from wakeline.workspace import keeper, set_aside
-from wakeline.workspace.keeper import Keeper
+from wakeline.workspace import set_aside
+from wakeline.workspace.keeping import keeper
+from wakeline.workspace.keeping.keeper import Keeper
 
 HOURLY = {"schedule": {"every": "1 h"}}
 

@@ -70,7 +70,7 @@ def run_command(
 def check_command(file: File) -> None:
     """Validate an analytic, and print the fields after each step."""
     from wakeline.analytic.checking import check
-    from wakeline.workspace.scheduler import overruns_of
+    from wakeline.workspace.keeping.scheduler import overruns_of
 
     for line in check(file):
         print(printable(line))

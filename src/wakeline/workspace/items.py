@@ -10,8 +10,8 @@ from wakeline.core.errors import ConfigError, WakelineError, suggest, unexpected
 from wakeline.core.folders import KINDS, Kind, item_files
 from wakeline.workspace.errors import NoSuchItemError
 from wakeline.workspace.inputs import InputItem
-from wakeline.workspace.keeper import Keeper
-from wakeline.workspace.version import Version
+from wakeline.workspace.keeping.keeper import Keeper
+from wakeline.workspace.keeping.version import Version
 
 log = logging.getLogger(__name__)
 

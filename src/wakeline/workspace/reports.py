@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from wakeline.core.alarms import Alarm
 from wakeline.core.folders import Kind
 from wakeline.core.units import SECOND, to_datetime, wall_time
-from wakeline.workspace.keeper import Keeper
+from wakeline.workspace.keeping.keeper import Keeper
 from wakeline.workspace.status import AlarmStatus, ItemStatus, State
 from wakeline.workspace.supervisor import Supervisor
 

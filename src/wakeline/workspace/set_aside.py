@@ -11,8 +11,8 @@ from wakeline.core.receiving import ReceivingFeed
 from wakeline.store.checkpoints import shared_database
 from wakeline.store.mailbox import Mailbox
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.feed_rejects import originals, rejects_of, send_back, whole
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.feed_rejects import originals, rejects_of, send_back, whole
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.workspace import Workspace
 
 # What is posted to it is marked as handed back, and goes nowhere.

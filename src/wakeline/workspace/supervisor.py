@@ -11,11 +11,11 @@ from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
 from wakeline.core.units import wall_time
 from wakeline.workspace.chores import Chores
-from wakeline.workspace.feeds import Feeds, Wish
+from wakeline.workspace.hosting.feeds import Feeds, Wish
 from wakeline.workspace.items import Items
-from wakeline.workspace.keeper import Keeper
-from wakeline.workspace.runs import RunHistory
-from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.keeping.keeper import Keeper
+from wakeline.workspace.keeping.runs import RunHistory
+from wakeline.workspace.keeping.scheduler import Scheduler
 from wakeline.workspace.switches import Switches
 
 TRIM_EVERY_S = 5.0

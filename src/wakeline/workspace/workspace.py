@@ -22,12 +22,12 @@ from wakeline.store.checkpoints import state_folder
 from wakeline.store.layers import Layers
 from wakeline.workspace.chores import Chores
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.items import Stamps, stamps_of
-from wakeline.workspace.keeper import Keeper
-from wakeline.workspace.messages import LoadAgain, Tapped
+from wakeline.workspace.keeping.keeper import Keeper
+from wakeline.workspace.keeping.messages import LoadAgain, Tapped
+from wakeline.workspace.keeping.runs import Run, RunHistory
 from wakeline.workspace.reports import status_of
-from wakeline.workspace.runs import Run, RunHistory
 from wakeline.workspace.secrets import Secrets
 from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.supervisor import Supervisor

@@ -8,8 +8,14 @@ from pydantic import AfterValidator, BaseModel, Field, StringConstraints
 
 from wakeline.server.access import CurrentWorkspace
 from wakeline.server.api.models import Asking
-from wakeline.workspace.fences import Fence, FenceFile, NotEditableError
-from wakeline.workspace.shape_sets import MOST_SHAPES, ShapeSet, create_set, shape_set, shape_sets
+from wakeline.workspace.shapes.fences import Fence, FenceFile, NotEditableError
+from wakeline.workspace.shapes.shape_sets import (
+    MOST_SHAPES,
+    ShapeSet,
+    create_set,
+    shape_set,
+    shape_sets,
+)
 from wakeline.workspace.status import Report
 from wakeline.workspace.workspace import Workspace
 

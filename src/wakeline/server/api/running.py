@@ -9,7 +9,7 @@ from wakeline.core.units import to_instant
 from wakeline.server.access import CurrentWorkspace
 from wakeline.server.api.models import Asking, Moment, Rows
 from wakeline.workspace.editing.scrubbing import scrubbed_runs
-from wakeline.workspace.runs import Run
+from wakeline.workspace.keeping.runs import Run
 from wakeline.workspace.status import Report
 
 router = APIRouter(prefix="/api/analytics/{name}", tags=["analytics"])

@@ -16,7 +16,7 @@ from wakeline.store.layers import Order, Query
 from wakeline.workspace.activity.reading import Activity, activity_of
 from wakeline.workspace.activity.tracks import Tracks
 from wakeline.workspace.errors import NoSuchItemError
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.workspace import Workspace
 
 _PATIENCE_S = 1.5

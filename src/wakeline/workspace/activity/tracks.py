@@ -7,7 +7,7 @@ import polars as pl
 
 from wakeline.core.columns import HIDDEN, RECEIVED, TIME, TRACK, X, Y
 from wakeline.core.connector import Recording
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 
 MOST_TRACKS = 50_000
 # Trails are long in a small fleet, and short in a large one.

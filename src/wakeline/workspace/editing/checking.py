@@ -20,7 +20,7 @@ from wakeline.core.tool import Tool
 from wakeline.formats.rows import FeedReader
 from wakeline.workspace.editing.proposal import Part, Proposal
 from wakeline.workspace.editing.sources import as_pieces, first_rows
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.workspace import Workspace
 
 

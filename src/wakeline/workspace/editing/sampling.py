@@ -26,7 +26,7 @@ from wakeline.workspace.editing.bounds import SAMPLE_BYTES, Recent, within
 from wakeline.workspace.editing.listening import messages_of
 from wakeline.workspace.editing.proposal import Proposal
 from wakeline.workspace.editing.sources import first_rows, records_of
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.workspace import Workspace
 
 Origin = Literal["pasted", "connection", "running", "sample", "none"]

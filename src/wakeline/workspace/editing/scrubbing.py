@@ -12,7 +12,7 @@ from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.errors import ConfigError
 from wakeline.core.folders import Kind, item_files
 from wakeline.workspace.editing.credentials import MASK, credentials_in, masked_lines
-from wakeline.workspace.runs import Run
+from wakeline.workspace.keeping.runs import Run
 from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.workspace import Workspace
 

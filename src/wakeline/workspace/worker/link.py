@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from wakeline.core.errors import unexpected
 from wakeline.core.receiving import OverloadedError
-from wakeline.workspace import messages
-from wakeline.workspace.messages import Go, Job, News, Order, Reply
+from wakeline.workspace.keeping import messages
+from wakeline.workspace.keeping.messages import Go, Job, News, Order, Reply
 
 log = logging.getLogger(__name__)
 

@@ -30,9 +30,9 @@ from wakeline.engine.intake.lent import LentStream, reading_of
 from wakeline.engine.outcome import REJECTED, Counts
 from wakeline.store.checkpoints import Checkpoints, shared_database, state_folder
 from wakeline.store.feed_log import FeedLog
-from wakeline.workspace import messages
 from wakeline.workspace.activity import Recorder
-from wakeline.workspace.rates import Rate
+from wakeline.workspace.hosting.rates import Rate
+from wakeline.workspace.keeping import messages
 from wakeline.workspace.status import CountsStatus, OutputStatus
 from wakeline.workspace.worker.link import Link
 from wakeline.workspace.worker.lives import begin_life, is_outlived

@@ -14,8 +14,8 @@ from wakeline.core.errors import ConfigError, WakelineError, unexpected
 from wakeline.core.units import to_instant
 from wakeline.engine.outcome import Counts
 from wakeline.store.checkpoints import state_folder
-from wakeline.workspace.messages import Ended, Job
-from wakeline.workspace.runs import Run
+from wakeline.workspace.keeping.messages import Ended, Job
+from wakeline.workspace.keeping.runs import Run
 from wakeline.workspace.status import CountsStatus, Problem
 from wakeline.workspace.worker.link import Link
 from wakeline.workspace.worker.live import run_live

@@ -9,8 +9,8 @@ import polars as pl
 from wakeline.core.columns import RECEIVED
 from wakeline.core.schema import Schema, conform
 from wakeline.core.units import SECOND, wall_time
-from wakeline.workspace.messages import Tapped
-from wakeline.workspace.rates import Rate
+from wakeline.workspace.hosting.rates import Rate
+from wakeline.workspace.keeping.messages import Tapped
 from wakeline.workspace.status import StepStatus
 
 TAPPED_ROWS = 200

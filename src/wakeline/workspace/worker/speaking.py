@@ -8,7 +8,7 @@ from threading import Lock
 
 from wakeline.core import alarms
 from wakeline.core.logs import item_prefix
-from wakeline.workspace.messages import Warned
+from wakeline.workspace.keeping.messages import Warned
 from wakeline.workspace.worker.link import Link
 
 

@@ -24,7 +24,7 @@ from wakeline.geo.encode import to_geojson
 from wakeline.workspace.activity.steps import name_field
 from wakeline.workspace.editing.bounds import within
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
-from wakeline.workspace.fences import EMPTY_SET, FenceFile, NotEditableError, write
+from wakeline.workspace.shapes.fences import EMPTY_SET, FenceFile, NotEditableError, write
 from wakeline.workspace.workspace import Workspace
 
 MOST_SHAPES = 20_000

@@ -6,7 +6,7 @@ import polars as pl
 
 from wakeline.analytic.set_aside.undelivered import LISTING, status_of_rejects
 from wakeline.core.schema import conform
-from wakeline.workspace.hosted_feed import HostedFeed
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
 
 
 def rejects_of(feed: HostedFeed) -> Iterator[pl.DataFrame]:

@@ -14,8 +14,8 @@ from wakeline.core.connector import Feed, Recording
 from wakeline.core.errors import WakelineError
 from wakeline.core.schema import Key
 from wakeline.core.units import wall_time
-from wakeline.workspace.hosted_feed import HostedFeed
-from wakeline.workspace.messages import News
+from wakeline.workspace.hosting.hosted_feed import HostedFeed
+from wakeline.workspace.keeping.messages import News
 from wakeline.workspace.status import Problem
 
 

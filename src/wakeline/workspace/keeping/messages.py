@@ -10,8 +10,8 @@ from wakeline.analytic.defining.draft import Draft
 from wakeline.core.alarms import Alarm
 from wakeline.core.schema import Schema
 from wakeline.store.feed_log import Mark
-from wakeline.workspace.readers import Start
-from wakeline.workspace.runs import Run
+from wakeline.workspace.hosting.readers import Start
+from wakeline.workspace.keeping.runs import Run
 from wakeline.workspace.status import CountsStatus, OutputStatus, Problem, StepStatus
 
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from wakeline.core.errors import RunError, WakelineError
-from wakeline.workspace import messages
-from wakeline.workspace.feed_rejects import hand_back_copies
-from wakeline.workspace.feeds import Feeds
-from wakeline.workspace.messages import Ended, Job
-from wakeline.workspace.process import Process
-from wakeline.workspace.readers import Start
-from wakeline.workspace.runs import Run
-from wakeline.workspace.scheduler import Scheduler
+from wakeline.workspace.hosting.feed_rejects import hand_back_copies
+from wakeline.workspace.hosting.feeds import Feeds
+from wakeline.workspace.hosting.readers import Start
+from wakeline.workspace.keeping import messages
+from wakeline.workspace.keeping.messages import Ended, Job
+from wakeline.workspace.keeping.process import Process
+from wakeline.workspace.keeping.runs import Run
+from wakeline.workspace.keeping.scheduler import Scheduler
+from wakeline.workspace.keeping.version import Version
 from wakeline.workspace.status import Problem
-from wakeline.workspace.version import Version
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
 from wakeline.core.units import SECOND, to_datetime, to_instant, wall_time
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.runs import RUNS_FILE, Run, RunHistory
+from wakeline.workspace.keeping.runs import RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem
 
 _RUNS_JUDGED = 5

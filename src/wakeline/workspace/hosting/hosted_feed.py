@@ -23,9 +23,9 @@ from wakeline.engine.intake.receiver import Receiver
 from wakeline.engine.intake.writer import CURSOR, REPLY, SCHEMA
 from wakeline.store.feed_log import BATCH_ROWS, FeedLog, Mark
 from wakeline.store.mailbox import Mailbox
-from wakeline.workspace.pump import Pump
-from wakeline.workspace.rates import Rate
-from wakeline.workspace.readers import Readers, Start
+from wakeline.workspace.hosting.pump import Pump
+from wakeline.workspace.hosting.rates import Rate
+from wakeline.workspace.hosting.readers import Readers, Start
 from wakeline.workspace.status import FeedStatus, Problem
 
 # The note that says what the log's cursor belongs to.

@@ -9,9 +9,9 @@ from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 
 from wakeline.core.errors import WakelineError
-from wakeline.workspace import messages
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.messages import Ended, Job, News, Order, Progress, Reply, Tapped
+from wakeline.workspace.keeping import messages
+from wakeline.workspace.keeping.messages import Ended, Job, News, Order, Progress, Reply, Tapped
 from wakeline.workspace.status import Problem
 from wakeline.workspace.worker import work
 

@@ -1,0 +1,1 @@
+"""The feeds that the server runs, and who reads their logs."""

@@ -1,0 +1,1 @@
+"""Sources as shapes for the map, and the fences that can be edited there."""
