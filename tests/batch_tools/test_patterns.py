@@ -127,6 +127,19 @@ def test_clusters_are_those_of_scikit_learn(centre, minutes):
     assert backwards.reverse().equals(found)
 
 
+def test_clusters_far_apart_in_place_and_time_are_as_if_alone():
+    crowds = [crowd(5, centre) for centre in CENTRES]
+    crowds[0] = crowds[0].with_columns(pl.col("t").dt.offset_by("-20y"))
+    settings = {"distance": "25 m", "min_points": 3, "time": "t", "within_time": "1 s", **PLACE}
+
+    def sizes(rows):
+        found = wakeline.find_point_clusters(rows, **settings)["cluster_id"]
+        return found.drop_nulls().unique_counts().to_list()
+
+    alone = [size for each in crowds for size in sizes(each)]
+    assert sorted(sizes(pl.concat(crowds))) == sorted(alone) != []
+
+
 def test_two_dense_crowds_just_too_far_apart():
     random = np.random.default_rng(1)
     east = random.uniform(0, 2, 200_000) + np.repeat([0, 55], [120_000, 80_000])

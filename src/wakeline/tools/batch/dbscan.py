@@ -36,16 +36,15 @@ def clusters(points: Floats, times: Ints, reach: float, within: int | None, fewe
     """Each point's cluster, or NOISE. The largest is 0, and none depends on the points' order."""
     if within is None:
         times = np.zeros_like(times)
-    places = np.floor(points / (reach / math.sqrt(3))).astype(np.int64)
-    table = pl.DataFrame(places, ["a", "b", "c"], orient="row")
-    table.insert_column(0, pl.Series("t", times // ((within or 0) + 1)))
-    order = ints(table.select(pl.arg_sort_by(table.columns)).to_series())
-    boxes = table.gather(order).to_numpy()
-    first = np.flatnonzero(np.append(True, (boxes[1:] != boxes[:-1]).any(axis=1)))
+    places = np.floor(points.T / (reach / math.sqrt(3))).astype(np.int64)
+    axes = [times // ((within or 0) + 1), *places]
+    keys = _sort_keys(axes)
+    order = ints(pl.Series(keys).arg_sort())
+    first = np.flatnonzero(np.diff(keys.take(order), prepend=-1))
     lattice = _Lattice(
-        frozen(points[order]),
+        frozen(points.take(order, axis=0)),
         frozen(times[order]),
-        frozen(boxes[first]),
+        frozen(np.column_stack([axis.take(order[first]) for axis in axes])),
         frozen(np.append(first, len(order))),
         frozen(_COLUMNS if within is not None else _COLUMNS[_COLUMNS[:, 0] == 0]),
         reach,
@@ -59,6 +58,14 @@ def clusters(points: Floats, times: Ints, reach: float, within: int | None, fewe
     numbers = np.full(len(first) + 1, NOISE)
     numbers[np.argsort(-sizes, kind="stable")] = np.arange(len(first))
     return numbers[roots]
+
+
+def _sort_keys(axes: list[Ints]) -> Ints:
+    """A number for each point that sorts as its box does. One column is far quicker than four."""
+    sizes = [int(np.ptp(axis)) + 1 for axis in axes]
+    if math.prod(sizes) < 2**63:
+        return np.asarray(np.ravel_multi_index([axis - axis.min() for axis in axes], sizes))
+    return ints(pl.DataFrame(axes).to_struct().rank("dense"))
 
 
 @kernel
