@@ -13,6 +13,13 @@ def sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def begin_syncing(path: Path) -> None:
+    """Have the disk start on what is written so far, so that the sync at the end is short."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync_folder(folder: Path) -> None:
     """Make a new name last. Windows and some network drives cannot."""
     with suppress(OSError):

@@ -18,7 +18,7 @@ from wakeline.connectors.file.staging import Staging
 from wakeline.core.errors import RunError
 from wakeline.core.location import Location
 from wakeline.core.output import Writer
-from wakeline.core.syncing import sync_file, sync_folder
+from wakeline.core.syncing import begin_syncing, sync_file, sync_folder
 from wakeline.formats.encoders import Encoder
 
 NewEncoder = Callable[[Path], Encoder]
@@ -77,6 +77,10 @@ class LocalWriter(StagedWriter):
             if path.is_dir():
                 raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         super().__init__(target, path, new_encoder)
+
+    def write(self, rows: pl.DataFrame) -> None:
+        super().write(rows)
+        begin_syncing(self._encoder.path)
 
     def finish(self) -> None:
         super().finish()

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, NOW, ORDER, TIME, TRACK
-from wakeline.core.frames import only
+from wakeline.core.frames import only, rows_at, with_series
 from wakeline.core.kernel import Indexes, Ints, frozen, ints
 from wakeline.core.moments import DUE, EXPIRY, LATE, RETEST, TICK, Moments
 from wakeline.core.operators import TrackOperator
@@ -206,10 +206,11 @@ class Follower:
 def _with_repeats(rows: pl.DataFrame, plan: Schedule, latest: Past, nows: Ints) -> pl.DataFrame:
     """One row a moment. A timer's is its track's latest, stamped as what brought it on."""
     is_row = plan.kind <= LATE
-    each = latest.table.gather(np.where(is_row, latest.batch_start + plan.source, latest.previous))
+    source = np.where(is_row, latest.batch_start + plan.source, latest.previous)
+    each = rows_at(latest.table.rechunk(), source)
     order = ints(rows[ORDER])[plan.source] if rows.height else np.full(len(is_row), NEVER)
     stamps = {_LAG: plan.lag, NOW: nows[plan.source], ORDER: order}
-    return each.with_columns(each[NOW].alias(_SEEN), *pl.DataFrame(stamps))
+    return with_series(each, each[NOW].alias(_SEEN), *map(pl.Series, stamps, stamps.values()))
 
 
 def _in_clock_order(result: pl.DataFrame) -> pl.DataFrame:

@@ -27,7 +27,7 @@ class Parquet(Encoder):
         from pyarrow.parquet import ParquetWriter
 
         self._geometry = free_name("geometry", self.schema.fields)
-        self._waiting: list[pl.DataFrame] = []
+        self._waiting: list[Any] = []
         self._waiting_rows = self._waiting_bytes = 0
         empty = self._shown(self.schema.empty())
         # Dictionaries would double the time to write, for files a twentieth smaller.
@@ -46,9 +46,9 @@ class Parquet(Encoder):
         self._file.add_key_value_metadata({**notes, "ARROW:schema": b64encode(layout.serialize())})
 
     def write(self, rows: pl.DataFrame) -> None:
-        self._waiting.append(self._shown(rows))
+        self._waiting.append(_to_arrow(shown := self._shown(rows)))
         self._waiting_rows += rows.height
-        self._waiting_bytes += int(self._waiting[-1].estimated_size())
+        self._waiting_bytes += int(shown.estimated_size())
         if self._waiting_rows >= _ROW_GROUP or self._waiting_bytes >= _GROUP_BYTES:
             self._flush()
 
@@ -62,7 +62,9 @@ class Parquet(Encoder):
             self._file.close()
 
     def _flush(self) -> None:
-        self._file.write_table(_to_arrow(pl.concat(self._waiting)))
+        from pyarrow import concat_tables
+
+        self._file.write_table(concat_tables(self._waiting))
         self._waiting, self._waiting_rows, self._waiting_bytes = [], 0, 0
 
     def _shown(self, rows: pl.DataFrame) -> pl.DataFrame:
