@@ -3,7 +3,8 @@
     python benchmarks/fences.py [--fences 100000] [--rows 2000000]
 
 Fences have 200 vertices, and shrink as their count grows. So tracks enter and leave them more
-often, and more events are written for each row.
+often, and more events are written for each row. The job is also run on a fleet that is slowed as
+much as the fences shrink, which has about as many events as with 2,000.
 """
 
 import argparse
@@ -53,7 +54,11 @@ def figures(fences: int = 100_000, rows: int = 2_000_000) -> dict[int, dict[str,
             stars(rng, count).write_parquet(file, compression="uncompressed")
             plan = planned(fixes, file, STANDARD_STEPS, **FENCE_KEYS)
             table = plan.tables["fences"]
-            found[count] = max((speed(plan) for _ in range(REPEATS)), key=_rate) | {
+            fleet.write_parquet(fixes)
+            found[count] = max(speed(plan), speed(plan), key=_rate)
+            slowed(fleet, (USUAL_FENCES / count) ** 0.5).write_parquet(fixes)
+            found[count] |= {
+                "same_events_rows_a_second": _rate(speed(plan)),
                 "index_rows_a_second": rows / look_up_seconds(table, points),
                 "feed_edit_ms": edit_on_feed(table) * 1000,
                 "source_edit_ms": edit_in_source(file) * 1000,
@@ -63,6 +68,12 @@ def figures(fences: int = 100_000, rows: int = 2_000_000) -> dict[int, dict[str,
 
 def _rate(run: dict[str, float]) -> float:
     return run["rows_a_second"]
+
+
+def slowed(fleet: pl.DataFrame, share: float) -> pl.DataFrame:
+    place = pl.col("lon", "lat")
+    start = place.first().over("id")
+    return fleet.with_columns(start + (place - start) * share)
 
 
 def stars(rng: np.random.Generator, count: int) -> pl.DataFrame:
@@ -159,11 +170,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2_000_000)
     found = figures(**vars(parser.parse_args()))
     for count, run in found.items():
-        job, index = (
+        job, slow, index = (
             f"{run[key]:,.0f} rows/s ({run[key] / found[USUAL_FENCES][key]:.0%})"
-            for key in ("rows_a_second", "index_rows_a_second")
+            for key in ("rows_a_second", "same_events_rows_a_second", "index_rows_a_second")
         )
         print(f"{count:,} fences: {job}, with {run['written_a_row']:.2f} events a row")
+        print(f"  with the slowed fleet: {slow}")
         print(f"  {run['cpu_us_a_row']:.2f} µs of CPU a row; the index alone: {index}")
         print("  one edit: {feed_edit_ms:.0f} ms fed, {source_edit_ms:.0f} ms loaded".format(**run))
 

@@ -2,8 +2,8 @@
 
     python benchmarks/tools.py [CASE ...] [--rows 2000000]
 
-Each reads the standard fleet from Parquet and writes its rows to Parquet. Start-up and the loading
-of fences are not timed, for the standard job either. For real fences, the fleet is stretched over
+Each reads the standard fleet from Parquet and writes its rows to Parquet. Start-up and the reading
+of fences are not timed, for the standard job either. For real fences, the fleet is spread over
 their extent.
 """
 
