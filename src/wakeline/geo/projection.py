@@ -45,9 +45,9 @@ def project_points(
     """Longitudes and latitudes, or `back` from those. NaN for both where there are none."""
     if not is_wgs84(crs):
         # As lists when there is one point, which pyproj would take for a scalar.
-        given = (x.tolist(), y.tolist()) if len(x) == 1 else (x, y)
+        xs, ys = (x.tolist(), y.tolist()) if len(x) == 1 else (x, y)
         direction = "INVERSE" if back else "FORWARD"
-        x, y = map(np.asarray, _transformer(crs).transform(*given, direction=direction))
+        x, y = map(np.asarray, _transformer(crs).transform(xs, ys, direction=direction))
     known = np.isfinite(x) & np.isfinite(y)
     return np.where(known, x, np.nan), np.where(known, y, np.nan)
 
