@@ -37,5 +37,7 @@ def page(browser, server, allowed):
     """Signed in, and on no page yet: `page.goto("/feeds")`."""
     token = [{"name": "wakeline.token", "value": server.token}]
     signed_in = {"cookies": [], "origins": [{"origin": server.url, "localStorage": token}]}
-    with watched_page(browser, server.url, allowed=allowed, storage_state=signed_in) as page:
+    # With no graphics card, each frame of an animation is dear.
+    options = {"storage_state": signed_in, "reduced_motion": "reduce"}
+    with watched_page(browser, server.url, allowed=allowed, **options) as page:
         yield page

@@ -11,7 +11,7 @@ from tests.serving import eventually
 
 def ended_runs(client, analytic):
     runs = client.get(f"/api/analytics/{analytic}/runs").json()
-    return {each["state"] for each in runs} & {"succeeded", "failed"}
+    return [each for each in runs if each["state"] in ("succeeded", "failed")]
 
 
 def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_path):
@@ -29,7 +29,8 @@ def test_the_demo_signs_in_shows_events_and_leaves_nothing_behind(browser, tmp_p
                 expect(page.get_by_role("button", name="Edit Depot")).to_be_visible()
 
             with httpx.Client(base_url=origin, params=address.params, trust_env=False) as client:
-                assert eventually(lambda: ended_runs(client, "busy_places")) == {"succeeded"}
+                first = eventually(lambda: ended_runs(client, "busy_places"))[-1]
+                assert (first["state"], first["counts"]["written"] > 0) == ("succeeded", True)
                 items = client.get("/api/status").json()["items"]
                 assert [each["problem"] for each in items] == [None] * 5
             public = f"{origin}/ogc/collections/vans_public"

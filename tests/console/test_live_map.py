@@ -75,6 +75,15 @@ def test_from_a_drawn_fence_to_an_alert_a_visit_and_its_playback(page, server):
     expect(track).to_contain_text("10.00500, 50.00500")
 
 
+def test_the_wait_for_an_analytic_is_explained(page, server):
+    status = get(server, "status")
+    for item in status["items"]:
+        item["state"] = "starting"
+    page.route("**/api/status", lambda route: route.fulfill(json=status))
+    page.goto("/")
+    expect(page.get_by_text("Starting alerts.")).to_be_visible()
+
+
 def test_an_edit_outlasts_a_reload_and_someone_elses_change(page, server, allowed):
     allowed.append("409")
     server.client.post("/api/fences/zones", json={"name": "Quay", "geometry": box(11)})
@@ -107,7 +116,6 @@ def test_an_edit_outlasts_a_reload_and_someone_elses_change(page, server, allowe
 
 
 def test_a_fence_is_drawn_by_keyboard_into_a_new_set(page, server):
-    page.emulate_media(reduced_motion="reduce")
     look_at(page, 12, 50)
     page.get_by_role("button", name="Draw a fence").press("Enter")
     for count, key in enumerate(["ArrowRight", "ArrowUp", "ArrowLeft"], 1):

@@ -71,7 +71,7 @@ export function Starting({ items }: { items: Models["ItemStatus"][] }) {
     starting.length > 0 && (
       <Notice>
         Starting <strong>{starting.map(({ name }) => name).join(", ")}</strong>. The first time
-        after installing, this takes about 15 seconds. Rows wait meanwhile.
+        after installing, this takes 10 to 15 seconds. Rows wait meanwhile.
       </Notice>
     )
   );

@@ -30,14 +30,14 @@ def lay_out(folder: Path) -> None:
 
 
 def make_first_run(workspace: Workspace, stop: Event) -> None:
-    """Run the scheduled analytic as soon as its layer is there. Any earlier, it would fail."""
+    """Run the scheduled analytic as soon as its layer has rows. With no layer, it would fail."""
     if workspace.runs.list(_SCHEDULED, 1):
         return
     # The user may have changed it, or started it meanwhile.
     with suppress(WakelineError):
         workspace.stop_item("analytics", _SCHEDULED)
         try:
-            while not workspace.layers.open(_ITS_LAYER):
+            while not ((layer := workspace.layers.open(_ITS_LAYER)) and layer.info().rows):
                 if stop.wait(0.5):
                     return
         finally:
