@@ -88,3 +88,12 @@ def test_events_come_once_by_cursor_and_an_incident_is_open_until_it_ends(server
     assert events == [("ended", 7), ("started", 0)]
     assert get(server, "live/events", cursor=reply["cursor"])["events"] == []
     assert get(server, "live/events", cursor="².²-x")["events"]
+
+
+def test_an_analytic_still_ends_with_its_own_simulator(server):
+    text = """
+    feeds: {sim: {type: simulator, tracks: 1, duration: 1 s}}
+    outputs: {out: {type: file, path: ../data/brief.csv}}
+    """
+    server.client.put("/api/analytics/brief", json={"text": text}).raise_for_status()
+    eventually(lambda: get(server, "analytics/brief")["status"]["state"] == "ended")

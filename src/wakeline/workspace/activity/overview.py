@@ -125,7 +125,7 @@ class Overview:
 
 
 def _no_feed(name: str) -> NoSuchItemError:
-    hint = "An analytic's own replay is not on the map. Make it a feed of the workspace."
+    hint = "An analytic's own feed is not on the map if it ends. Make it the workspace's."
     message = f"The server keeps no rows of a feed '{name}'."
     return NoSuchItemError(message, hint=hint if "/" in name else "")
 

@@ -50,7 +50,8 @@ class Version:
         for name, feed in definition.feeds.items():
             if ("feeds", name) in definition.borrowed:
                 names[name] = name
-            elif not isinstance(feed, Recording):
+            # One that ends takes its analytic with it, and starts again with it.
+            elif not (isinstance(feed, Recording) or dict(feed).get("duration")):
                 names[name] = f"{definition.name}/{name}"
         return names
 
