@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import sys
@@ -102,10 +103,15 @@ def _work(tallies, seed, seconds, mutants, folder, pipe):
             shown = ascii(case)[:400]
             pipe.send((name, tally, shown))
             _try(target, case, tally, shown)
-            if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > MOST_BYTES:
+            if _peak_bytes() > MOST_BYTES:
                 sys.exit(_OUT_OF_MEMORY)
             tally.inputs += 1
         pipe.send((name, tally, None))
+
+
+def _peak_bytes():
+    """Unlike `ru_maxrss`, this does not start from the parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def _try(target, case, tally, shown):
