@@ -58,6 +58,10 @@ class Inbox(ABC):
         """
 
     @abstractmethod
+    async def offer(self, message: bytes, key: str | None) -> Receipt:
+        """As `put` without `wait`, for an event loop."""
+
+    @abstractmethod
     def reject(self, record: bytes, reason: str) -> None:
         """Keep the start of a message that the feed itself refuses, such as an oversized one."""
 

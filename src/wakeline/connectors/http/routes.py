@@ -68,7 +68,7 @@ def ingesting(
         async with bodies.of(request) as body:
             if not body or body.isspace():
                 raise HTTPException(400, "The body is empty.")
-            receipt = await asyncio.to_thread(inbox.put, [body], key=key, wait=False)
+            receipt = await inbox.offer(body, key)
         return _counted(receipt, inbox)
 
     return _guarded(ingest)

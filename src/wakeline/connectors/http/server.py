@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Thread
 
@@ -14,8 +13,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MOST_CONNECTIONS = 1_000
 REQUEST_HEAD_S = 30.0
-# Each waits for a commit, so this is also the most requests that one commit serves.
-_THREADS = 64
 _FINISH_S = 5
 _UNREAD_MS = 60_000
 # Clients send no more than a filter over a WebSocket.
@@ -78,11 +75,7 @@ def serving(app: ASGIApp, sock: socket.socket) -> Iterator[None]:
     config.load()
     server = uvicorn.Server(config)
 
-    async def serve() -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "ingest"))
-        await server.serve([sock])
-
-    thread = Thread(target=lambda: asyncio.run(serve()), name="http", daemon=True)
+    thread = Thread(target=lambda: asyncio.run(server.serve([sock])), name="http", daemon=True)
     thread.start()
     try:
         yield

@@ -1,7 +1,9 @@
-"""Senders queue up, and whoever is first writes for all who wait: one commit serves many."""
+"""Senders queue up, and one thread writes for all who wait: one commit serves many."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Event, Lock
 from typing import Literal
@@ -26,8 +28,7 @@ _MOST_GROWTH = 1_000
 class _Ticket:
     put: Put
     size: int
-    # Set when there is a result, or else when it is this sender's turn to write.
-    called: Event = field(default_factory=Event)
+    answer: Future[Receipt] = field(default_factory=Future)
     result: Receipt | BaseException | None = None
 
 
@@ -55,6 +56,7 @@ class LogInbox(Inbox):
         self.writer, self.writing = writer, Lock()
         self._name, self._is_full, self._wake = name, is_full, wake
         self._queue, self._lock = deque[_Ticket](), Lock()
+        self._thread = ThreadPoolExecutor(1, f"log {name}")
 
     @property
     def cursor(self) -> JsonValue:
@@ -75,6 +77,9 @@ class LogInbox(Inbox):
     ) -> Receipt:
         return self.submit(Put(messages, cursor, key, reply), wait=wait)
 
+    async def offer(self, message: bytes, key: str | None) -> Receipt:
+        return await asyncio.wrap_future(self._queued(Put([message], key=key)))
+
     def reject(self, record: bytes, reason: str) -> None:
         self.submit(Put([record], refusal=reason), wait=True)
 
@@ -84,40 +89,42 @@ class LogInbox(Inbox):
     def submit(self, put: Put, *, wait: bool) -> Receipt:
         while True:
             try:
-                return self._in_turn(_Ticket(put, sum(map(_weight, put.messages))))
+                return self._queued(put).result()
             except (OverloadedError, DiskFullError):
                 if not wait:
                     raise
             if self.stop.wait(_FULL_RETRY_S):
                 raise OverloadedError("The feed stopped before there was room for its rows.")
 
-    def _in_turn(self, ticket: _Ticket) -> Receipt:
+    def _queued(self, put: Put) -> Future[Receipt]:
+        ticket = _Ticket(put, sum(map(_weight, put.messages)))
+        # A sender that stops waiting cannot take its rows back.
+        ticket.answer.set_running_or_notify_cancel()
         with self._lock:
+            if not self._queue:
+                self._thread.submit(self._write_all)
             self._queue.append(ticket)
-            is_first = len(self._queue) == 1
-        if not is_first:
-            ticket.called.wait()
-        if ticket.result is None:
-            self._lead()
-        if not isinstance(ticket.result, Receipt):
-            raise ticket.result or AssertionError()
-        return ticket.result
+        return ticket.answer
 
-    def _lead(self) -> None:
-        group = self._next_group()
-        try:
-            with under("feeds", self._name), self.writing:
-                try:
+    def _write_all(self) -> None:
+        has_more = True
+        while has_more:
+            group = self._next_group()
+            try:
+                with under("feeds", self._name), self.writing:
                     self._write(group)
-                except BaseException as error:
-                    for ticket in group:
-                        ticket.result = ticket.result or error
-        finally:
+            except BaseException as error:
+                for ticket in group:
+                    ticket.result = ticket.result or error
             with self._lock:
                 for _ in group:
-                    self._queue.popleft().called.set()
-                if self._queue:
-                    self._queue[0].called.set()
+                    self._queue.popleft()
+                has_more = bool(self._queue)
+            for ticket in group:
+                if isinstance(ticket.result, Receipt):
+                    ticket.answer.set_result(ticket.result)
+                else:
+                    ticket.answer.set_exception(ticket.result)
 
     def _next_group(self) -> list[_Ticket]:
         with self._lock:

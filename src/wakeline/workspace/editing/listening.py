@@ -50,6 +50,9 @@ class _Basket(Inbox):
             self.stop.set()
         return Receipt(len(messages), 0)
 
+    async def offer(self, message: bytes, key: str | None) -> Receipt:
+        return self.put([message])
+
     def reject(self, record: bytes, reason: str) -> None:
         pass
 
