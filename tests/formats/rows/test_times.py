@@ -1,9 +1,11 @@
+import polars as pl
 import pytest
 from pydantic import ValidationError
 
 from tests.formats.rows.reading import column, read, utc
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
+from wakeline.formats.rows.times import TimeReader
 
 MOMENT = utc("2026-01-15 13:04:00")
 SPELLINGS = [
@@ -171,3 +173,11 @@ def test_an_hour_alone_however_it_is_padded(hour):
 def test_seconds_need_an_hour():
     with pytest.raises(ConfigError, match="seconds but no hour"):
         column("2026-01-15 8", time="v", time_format="%F %S")
+
+
+@pytest.mark.parametrize("fraction", ["", ".250", ".000250", ".25"])
+@pytest.mark.parametrize("odd", [None, "2026-01-15 13:04:00", "2026-02-30T13:04:00"])
+def test_many_times_that_look_alike_are_read_as_a_few_are(fraction, odd):
+    few = pl.Series([f"2026-01-15T13:04:00{fraction}Z", odd and f"{odd}{fraction}Z"])
+    reader = TimeReader(zone="Asia/Tokyo")
+    assert reader.read(pl.concat([few] * 3_000)).to_list() == reader.read(few).to_list() * 3_000

@@ -81,7 +81,11 @@ class Fields:
         raw = self.batch.column(name)
         if raw.dtype != pl.String or self.mark(name):
             return
-        sample = written(sample_of(raw))
+        sample = sample_of(raw)
+        in_degrees = self._is_coordinate(name) and self.layout.options.crs is None
+        if in_degrees and not sample.cast(pl.Float64, strict=False).has_nulls():
+            return
+        sample = written(sample)
         unclear = could_be_grouped(sample)
         has_commas = sample.str.contains(",", literal=True).any()
         if not (has_commas or unclear.any()) or to_floats(sample, ",").null_count() * 2 > len(
@@ -89,9 +93,8 @@ class Fields:
         ):
             return
         own = decimal_mark([raw])
-        if own is None and self._is_coordinate(name):
-            in_degrees = self.layout.options.crs is None
-            own = ("," if has_commas else ".") if in_degrees else None
+        if own is None and in_degrees:
+            own = "," if has_commas else "."
         if (has_commas or own == ",") and (mark := own or self._common_mark):
             self.layout.decimals[name] = mark
         elif unclear.any() and (has_commas or (own is None and self._common_mark == ",")):

@@ -6,7 +6,7 @@ from wakeline.core.errors import ConfigError
 
 # Microseconds in one unit of each kind of epoch time.
 EPOCHS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3}
-# Any ISO 8601 time with seconds and an offset. No other pattern is read as fast.
+# Any ISO 8601 time with seconds and an offset. Only patterns of fixed width are read faster.
 ISO = "%+"
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)")
 

@@ -1,7 +1,7 @@
 """Reading a column of times with a known format."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -47,6 +47,13 @@ _SPELLINGS = {
 }
 _MOST_SHAPES = 500
 _WORTH_THREADS = 200_000
+_WORTH_MEASURING = 5_000
+# ISO times in UTC, by their length. Polars reads a pattern of fixed width three times as fast.
+_FIXED_WIDTH: Mapping[float, str] = {
+    20: "%Y-%m-%dT%H:%M:%SZ",
+    24: "%Y-%m-%dT%H:%M:%S.%3fZ",
+    27: "%Y-%m-%dT%H:%M:%S.%6fZ",
+}
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,20 @@ def joined(parts: Sequence[pl.Series], *, has_format: bool) -> pl.Series:
     return pl.select(whole).to_series()
 
 
+def _of_fixed_width(text: pl.Series) -> pl.Series | None:
+    """The instants, if these are many ISO times in UTC that are all written alike."""
+    if len(text) < _WORTH_MEASURING or not text.head(1).str.ends_with("Z").any():
+        return None
+    shortest, longest = ends(text.str.len_bytes())
+    if shortest != longest or longest not in _FIXED_WIDTH:
+        return None
+    times = text.str.to_datetime(_FIXED_WIDTH[longest], time_unit="us", strict=False, cache=False)
+    return times.cast(INSTANT) if lost(text, times) is None else None
+
+
 def _strptime(text: pl.Series, pattern: str) -> pl.Series:
+    if pattern == ISO and (times := _of_fixed_width(text)) is not None:
+        return times
     parse = pl.first().str.to_datetime(pattern, time_unit="us", strict=False)
     if len(text) < _WORTH_THREADS:
         return text.to_frame().select(parse).to_series()
