@@ -43,6 +43,21 @@ def test_a_radius_becomes_a_geodesic_circle(encode, decode, x, y):
         assert (shapely.intersects_xy(circle, *ring) == inside).all()
 
 
+def test_circles_of_any_size_and_latitude_keep_their_radius():
+    rng = np.random.default_rng(1)
+    x, y = rng.uniform(-170, 170, 500), rng.uniform(-88, 88, 500)
+    metres = 10 ** rng.uniform(-1, 5, 500) * np.cos(np.radians(y))
+    rows = pl.DataFrame({X: x, Y: y, RADIUS: metres})
+    circles = shapely.from_wkb(to_wkb(rows).to_numpy())
+    assert shapely.is_valid(circles).all()
+    assert shapely.equals_exact(circles, shapely.from_wkt(to_wkt(rows).to_numpy()), 1e-12).all()
+    xy, row = shapely.get_coordinates(circles, return_index=True)
+    bearing, _, reach = GEOD.inv(x[row], y[row], *xy.T)
+    np.testing.assert_allclose(reach, metres[row], rtol=1e-6, atol=1e-8)
+    turns = np.diff(bearing.reshape(500, 129)) % 360
+    np.testing.assert_allclose(turns, 360 / 128, rtol=1e-4)
+
+
 @pytest.mark.parametrize("east", [0.1, 40.0])
 def test_a_corridor_keeps_its_width(east):
     line = shapely.LineString([(0, 60), (east, 60)])

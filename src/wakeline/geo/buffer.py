@@ -4,12 +4,12 @@ import numpy as np
 import shapely
 
 from wakeline.core.kernel import Floats
-from wakeline.geo import antimeridian
+from wakeline.geo import antimeridian, circles
 from wakeline.geo.distance import DEGREE, EQUATOR_RADIUS, FLATTENING
 from wakeline.geo.shapes import Geometries, Shapes
 
-# A circle has 128 sides, which stay within 0.03% of its radius.
-_SIDES_A_QUARTER = 32
+_SIDES_A_QUARTER = circles.SIDES // 4
+# As a share of the radius, that of a circle's sides.
 _TOLERANCE = 3e-4
 # Across this many degrees, a map centred on a shape is as true as that.
 _TILE = 3.0
@@ -26,8 +26,11 @@ def buffers(geometries: Geometries, metres: Floats) -> Geometries:
     """Each geometry grown by its distance. Those with a distance of 0 stay as they are."""
     west, south, east, north = shapely.bounds(geometries).T
     extent = np.maximum(east - west, north - south)
-    small = (metres > 0) & (extent <= _TILE)
+    is_circle = (extent == 0) & circles.are_small(west, south, metres)
+    small = (metres > 0) & (extent <= _TILE) & ~is_circle
     grown = geometries.copy()
+    rings = circles.rings(west[is_circle], south[is_circle], metres[is_circle])
+    grown[is_circle] = shapely.polygons(rings)
     grown[small] = _local_buffers(geometries[small], metres[small])
     for row in np.flatnonzero((metres > 0) & (extent > _TILE)):
         tiles = _tiles(geometries[row])

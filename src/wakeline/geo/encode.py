@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from wakeline.core.columns import POSITION, RADIUS, SHAPE, X, Y, Z
 from wakeline.core.kernel import Floats, Ints, floats
+from wakeline.geo import circles
 from wakeline.geo.buffer import outlines
 from wakeline.geo.legs import segments
 from wakeline.geo.shapes import Geometries, Shapes
@@ -19,6 +20,7 @@ _POINT = bytes.fromhex("01 01000000")
 _POINT_Z = bytes.fromhex("01 e9030000")
 _LINE_OF_TWO = bytes.fromhex("01 02000000 02000000")
 _TWO_LINES = bytes.fromhex("01 05000000 02000000")
+_ONE_RING = bytes.fromhex("01 03000000 01000000")
 
 
 def to_wkb(rows: pl.DataFrame) -> pl.Series:
@@ -29,6 +31,10 @@ def to_wkb(rows: pl.DataFrame) -> pl.Series:
         points = pl.when(pl.col(Z).is_finite()).then(raised).otherwise(points)
     if SHAPE in rows:
         points = pl.coalesce(SHAPE, points)
+    if RADIUS in rows:
+        small = _small_circles(rows)
+        points = pl.coalesce(small, points)
+        rows = rows.with_columns(pl.when(small.is_null()).then(RADIUS).alias(RADIUS))
     return _encoded(rows, points, shapely.to_wkb, pl.Binary(), drawn=(RADIUS,))
 
 
@@ -71,11 +77,25 @@ def leg_shapes(x0: Floats, y0: Floats, x1: Floats, y1: Floats) -> pl.Series:
     )
 
 
+def ring_shapes(rings: Floats) -> pl.Series:
+    """WKB polygons, from the longitude and latitude of each vertex of each closed ring."""
+    count, vertices, _ = rings.shape
+    return _packed(_ONE_RING + vertices.to_bytes(4, "little"), rings.reshape(count, 2 * vertices))
+
+
 def spread(values: pl.Series, at: Ints, length: int) -> pl.Series:
     """A column with these values at these rows, and null elsewhere."""
     source = np.full(length, len(values), dtype=np.uint32)
     source[at] = np.arange(len(values))
     return values.extend_constant(None, 1).gather(source)
+
+
+def _small_circles(rows: pl.DataFrame) -> pl.Series:
+    """WKB for the points with a radius that need no Shapely, and null for other rows."""
+    x, y, metres = (floats(rows[name]) for name in (X, Y, RADIUS))
+    is_point = rows[SHAPE].is_null().to_numpy() if SHAPE in rows else True
+    at = np.flatnonzero(is_point & circles.are_small(x, y, metres))
+    return spread(ring_shapes(circles.rings(x[at], y[at], metres[at])), at, rows.height)
 
 
 def _encoded(
