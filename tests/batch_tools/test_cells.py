@@ -30,7 +30,7 @@ def test_a_cell_holds_its_points_and_knows_its_neighbours(grid, centre):
     homes = np.unique(grid.locate(*scattered(centre, grid.spacing, 20)))
     distances = all_distances(*grid.centres(homes), *grid.centres(cells))
     for reach in np.array([1, 1.5, 2.7, 6.3]) * grid.spacing + 0.1:
-        (near,) = grid.near(homes, reach)
+        (near,) = grid.near(homes, reach, lambda near: near)
         home, other = np.nonzero(distances <= reach)
         assert sorted(zip(near.home, near.cells[near.other], strict=True)) == sorted(
             zip(home, cells[other], strict=True)

@@ -1,19 +1,20 @@
 """What every grid can do. A cell is known by a number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
-import shapely
 
 from wakeline.core.columns import SHAPE, X, Y
 from wakeline.core.digest import mix
 from wakeline.core.kernel import Floats, Ints, frozen, ints, kernel
 from wakeline.geo.distance import LEAST_METRES_A_DEGREE
-from wakeline.geo.shapes import Geometries
 from wakeline.geo.space import chord, in_space
+from wakeline.geo.threads import in_parts
+
+T = TypeVar("T")
 
 # These bound the memory that one round takes.
 _PAIRS_AT_ONCE = 1_000_000
@@ -52,7 +53,8 @@ class Grid(ABC):
     def names(self, cells: Ints) -> pl.Series: ...
 
     @abstractmethod
-    def _outlines(self, cells: Ints) -> Geometries: ...
+    def _outlines(self, cells: Ints) -> pl.Series:
+        """As WKB."""
 
     @abstractmethod
     def _candidates(self, cells: Ints, metres: float) -> tuple[Ints, Ints]:
@@ -62,28 +64,32 @@ class Grid(ABC):
         """The cells' hidden position columns."""
         each, back = distinct(cells)
         shapes = [
-            pl.Series(shapely.to_wkb(self._outlines(each[at : at + _DRAWN_AT_ONCE])).tolist())
+            self._outlines(each[at : at + _DRAWN_AT_ONCE])
             for at in range(0, len(each), _DRAWN_AT_ONCE)
         ]
         x, y = self.centres(each)
         return pl.DataFrame({X: x, Y: y, SHAPE: pl.concat(shapes)}).gather(back)
 
-    def near(self, cells: Ints, metres: float) -> Iterator[Near]:
-        """For each cell, those whose centres are within `metres` of its own, itself included."""
-        at_once = max(int(_PAIRS_AT_ONCE / (2 * metres / self.spacing + 2) ** 2), 1)
-        for start in range(0, len(cells), at_once):
-            homes = slice(start, start + at_once)
+    def near(self, cells: Ints, metres: float, use: Callable[[Near], T]) -> Sequence[T]:
+        """For each cell, those whose centres are within `metres` of its own, itself included.
+
+        They are given to `use` some at a time, from two threads, and its results come in order.
+        """
+
+        def find(homes: slice) -> T:
             home, candidates = self._candidates(cells[homes], metres)
             others, other = distinct(candidates)
-            gaps = in_space(*self.centres(cells[homes])).take(home, axis=0)
-            gaps -= in_space(*self.centres(others)).take(other, axis=0)
-            is_near = np.einsum("ij,ij->i", gaps, gaps) <= chord(metres) ** 2
-            yield Near(homes, home[is_near], other[is_near], others)
+            centres = in_space(*self.centres(cells[homes])), in_space(*self.centres(others))
+            return use(Near(homes, *_within(frozen(home), other, *centres, chord(metres)), others))
+
+        at_once = max(int(_PAIRS_AT_ONCE / (2 * metres / self.spacing + 2) ** 2), 1)
+        return in_parts(find, len(cells), at_once)
 
     def around(self, cells: Ints, metres: float) -> Ints:
         """All cells that are near any of these, in order."""
-        pairs = self.near(cells, metres)
-        found = [near.cells[np.flatnonzero(np.bincount(near.other))] for near in pairs]
+        found = self.near(
+            cells, metres, lambda near: near.cells[np.flatnonzero(np.bincount(near.other))]
+        )
         return _in_order(np.concatenate(found))
 
     def count_in_boxes(self, boxes: Floats) -> float:
@@ -102,6 +108,21 @@ class Grid(ABC):
             widest = np.cos(np.radians(y)).max()
             x = np.linspace(west, east, int((east - west) * widest / step) + 2)
             yield _in_order(self.locate(np.tile(x, len(y)), np.repeat(y, len(x))))
+
+
+@kernel
+def _within(
+    home: Ints, other: Ints, homes: Floats, others: Floats, reach: float
+) -> tuple[Ints, Ints]:
+    """The pairs whose points in space are within reach of each other."""
+    kept, count = np.empty((2, len(home)), np.int64), 0
+    for pair in range(len(home)):
+        squared = 0.0
+        for axis in range(3):
+            squared += (homes[home[pair], axis] - others[other[pair], axis]) ** 2
+        kept[0, count], kept[1, count] = home[pair], other[pair]
+        count += squared <= reach * reach
+    return kept[0, :count], kept[1, :count]
 
 
 def _in_order(numbers: Ints) -> Ints:

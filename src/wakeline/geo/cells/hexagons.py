@@ -11,7 +11,6 @@ import shapely
 from wakeline.core.kernel import Floats, Ints, floats, ints
 from wakeline.geo.antimeridian import crosses, split
 from wakeline.geo.cells.grid import Grid
-from wakeline.geo.shapes import Geometries
 
 # Between the centres of the coarsest cells. Each resolution has seven times as many.
 _WIDEST_SPACING = 2_210_000.0
@@ -37,14 +36,14 @@ class Hexagons(Grid):
     def names(self, cells: Ints) -> pl.Series:
         return _each(cells, h3.int_to_str)
 
-    def _outlines(self, cells: Ints) -> Geometries:
+    def _outlines(self, cells: Ints) -> pl.Series:
         owner, corners = _flat(_each(cells, h3.cell_to_boundary))
         outlines = np.asarray(
             shapely.polygons(shapely.linearrings(*_x_and_y(corners), indices=owner))
         )
         for at in np.flatnonzero(crosses(outlines)):
             outlines[at] = split(outlines[at])
-        return outlines
+        return pl.Series(shapely.to_wkb(outlines).tolist())
 
     def _candidates(self, cells: Ints, metres: float) -> tuple[Ints, Ints]:
         rings = int(metres / (_NARROWEST_RING * self.spacing))

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-import shapely
 
-from wakeline.core.kernel import Floats, Ints
-from wakeline.geo.cells.grid import Grid
+from wakeline.core.kernel import Floats, Ints, kernel
+from wakeline.geo.cells.grid import Grid, distinct
 from wakeline.geo.distance import ECCENTRICITY_SQUARED, LEAST_METRES_A_DEGREE
-from wakeline.geo.shapes import Geometries
+from wakeline.geo.encode import ring_shapes
 from wakeline.geo.space import parallel_radius
 
 _COLUMN_BITS = 32
@@ -57,10 +56,12 @@ class Squares(Grid):
         row, column = map(pl.Series, _places(cells))
         return "r" + row.cast(pl.String) + "c" + column.cast(pl.String)
 
-    def _outlines(self, cells: Ints) -> Geometries:
+    def _outlines(self, cells: Ints) -> pl.Series:
         row, column = _places(cells)
         west, east = (each / self._columns(row) * 360 - 180 for each in (column, column + 1))
-        return np.asarray(shapely.box(west, self._south(row), east, self._south(row + 1)))
+        south, north = self._south(row), self._south(row + 1)
+        corners = [east, south, east, north, west, north, west, south, east, south]
+        return ring_shapes(np.column_stack(corners).reshape(-1, 5, 2))
 
     def _candidates(self, cells: Ints, metres: float) -> tuple[Ints, Ints]:
         reach, last = int(metres / self.spacing) + 1, int(_NORTHINGS[-1] / self.spacing)
@@ -69,14 +70,14 @@ class Squares(Grid):
         home, row = np.nonzero(exists)[0], rows[exists]
         x, y = self.centres(cells)
 
-        count = self._columns(row)
-        radii = np.sqrt(parallel_radius(y)[home] * parallel_radius(self._middle(row)))
+        each, back = distinct(row)
+        count = self._columns(each)[back]
+        radii = np.sqrt(parallel_radius(y)[home] * parallel_radius(self._middle(each))[back])
         turns = np.arcsin(np.minimum(metres / (2 * radii), 1)) / np.pi
         middle = (x[home] + 180) / 360
         first = np.floor((middle - turns) * count).astype(np.int64)
         taken = np.minimum(np.floor((middle + turns) * count).astype(np.int64) - first + 1, count)
-        column = np.arange(taken.sum()) + np.repeat(first - (np.cumsum(taken) - taken), taken)
-        return home.repeat(taken), _cells(row.repeat(taken), column % count.repeat(taken))
+        return home.repeat(taken), _runs(_cells(row, 0), first, taken, count)
 
     def _south(self, row: Ints) -> Floats:
         return np.asarray(np.interp(row * self.spacing, _NORTHINGS, _LATITUDES))
@@ -103,7 +104,19 @@ def covered_count(grid: Grid, x: Floats, y: Floats, reach: float, step: Ints | i
     return blocks.n_unique() * np.pi * (reach / grid.spacing) ** 2
 
 
-def _cells(row: Ints, column: Ints) -> Ints:
+@kernel
+def _runs(origin: Ints, first: Ints, taken: Ints, count: Ints) -> Ints:
+    """Runs of cells, each from a `first` column in a row of `count` that goes round the world."""
+    cells, at = np.empty(taken.sum(), np.int64), 0
+    for run in range(len(origin)):
+        column = first[run] % count[run]
+        for _ in range(taken[run]):
+            cells[at] = origin[run] + column
+            at, column = at + 1, column + 1 if column + 1 < count[run] else 0
+    return cells
+
+
+def _cells(row: Ints, column: Ints | int) -> Ints:
     return (row << _COLUMN_BITS) + column
 
 

@@ -4,12 +4,15 @@ No list of neighbours is ever made, and a crowded box is settled without measuri
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from wakeline.core.kernel import Flags, Floats, Ints, frozen, inline, ints, kernel
+from wakeline.geo.threads import in_parts
 
 NOISE = -1
 # A neighbour lies at most two boxes away along each axis of space, and one along time.
@@ -50,9 +53,9 @@ def clusters(points: Floats, times: Ints, reach: float, within: int | None, fewe
         reach,
         within or 0,
     )
-    is_core = frozen(_cores(lattice, fewest))
+    is_core = frozen(_by_point(_cores, lattice, fewest))
     roots = np.empty(len(order), np.int64)
-    roots[order] = _labels(lattice, is_core, frozen(_joined(lattice, is_core)))
+    roots[order] = _by_point(_labels, lattice, is_core, frozen(_joined(lattice, is_core)))
 
     sizes = np.bincount(roots[roots != NOISE], minlength=len(first))
     numbers = np.full(len(first) + 1, NOISE)
@@ -68,13 +71,23 @@ def _sort_keys(axes: list[Ints]) -> Ints:
     return ints(pl.DataFrame(axes).to_struct().rank("dense"))
 
 
+def _by_point(find: Callable[..., NDArray[Any]], lattice: _Lattice, *given: object) -> NDArray[Any]:
+    """What a kernel finds for the points of all boxes, which it is given in two halves."""
+
+    def part(boxes: slice) -> NDArray[Any]:
+        return find(lattice, boxes.start, boxes.stop, *given)
+
+    count = len(lattice.boxes)
+    return np.concatenate(in_parts(part, count, math.ceil(count / 2)))
+
+
 @kernel
-def _cores(lattice: _Lattice, fewest: int) -> Flags:
+def _cores(lattice: _Lattice, start: int, stop: int, fewest: int) -> Flags:
     """Which points have enough neighbours, themselves included."""
     first = lattice.first
-    is_core = np.ones(len(lattice.times), np.bool_)
+    is_core = np.ones(first[stop] - first[start], np.bool_)
     cursors, near = _scratch(lattice)
-    for box in range(len(lattice.boxes)):
+    for box in range(start, stop):
         if first[box + 1] - first[box] >= fewest:
             continue
         others = near[: _boxes_near(lattice, box, cursors, near)]
@@ -87,7 +100,7 @@ def _cores(lattice: _Lattice, fewest: int) -> Flags:
                         break
                 if count >= fewest:
                     break
-            is_core[point] = count >= fewest
+            is_core[point - first[start]] = count >= fewest
     return is_core
 
 
@@ -113,25 +126,27 @@ def _joined(lattice: _Lattice, is_core: Flags) -> Ints:
 
 
 @kernel
-def _labels(lattice: _Lattice, is_core: Flags, roots: Ints) -> Ints:
+def _labels(lattice: _Lattice, start: int, stop: int, is_core: Flags, roots: Ints) -> Ints:
     """A point that is not a core point joins the cluster of the nearest one that is."""
     first = lattice.first
-    labels = np.full(len(is_core), NOISE)
+    labels = np.full(first[stop] - first[start], NOISE)
     cursors, near = _scratch(lattice)
-    for box in range(len(roots)):
+    for box in range(start, stop):
         count = 0
         for point in range(first[box], first[box + 1]):
             if is_core[point]:
-                labels[point] = roots[box]
+                labels[point - first[start]] = roots[box]
                 continue
             if count == 0:
                 count = _boxes_near(lattice, box, cursors, near)
             nearest = np.inf
             for other in near[:count]:
+                if roots[other] == NOISE:
+                    continue
                 for candidate in range(first[other], first[other + 1]):
                     gap = _gap(lattice, point, candidate)
                     if is_core[candidate] and gap < nearest:
-                        nearest, labels[point] = gap, roots[other]
+                        nearest, labels[point - first[start]] = gap, roots[other]
     return labels
 
 

@@ -7,7 +7,7 @@ import shapely
 
 from wakeline.core.kernel import Floats, Ints
 from wakeline.geo.buffer import outlines
-from wakeline.geo.cells import Grid, covered_count
+from wakeline.geo.cells import Grid, Near, covered_count
 from wakeline.geo.index import FenceIndex
 from wakeline.geo.paths import single_parts
 from wakeline.geo.shapes import Shapes
@@ -36,7 +36,7 @@ def enclosed_area(grid: Grid, occupied: Ints, limits: CellLimits) -> Ints:
     outside = np.setdiff1d(grid.around(grown, ADJACENT * grid.spacing), grown, assume_unique=True)
     rim = KDTree(in_space(*grid.centres(outside)))
     depth, _ = rim.query(in_space(*grid.centres(grown)), distance_upper_bound=chord(reach))
-    return np.union1d(occupied, grown[np.isinf(depth)])
+    return np.extract(np.isinf(depth) | np.isin(grown, occupied, assume_unique=True), grown)
 
 
 def area_within(grid: Grid, polygons: Shapes, limits: CellLimits) -> Ints:
@@ -57,11 +57,14 @@ def z_scores(grid: Grid, cells: Ints, values: Floats, metres: float) -> Floats:
         return np.full(count, np.nan)
     deviations = (values - values.mean()) / values.std()
     sums, neighbours = np.empty(count), np.empty(count)
-    for near in grid.near(cells, metres):
+
+    def add_up(near: Near) -> None:
         at = np.minimum(np.searchsorted(cells, near.cells), count - 1)
         is_studied = cells[at] == near.cells
         sums[near.homes] = np.bincount(near.home, (deviations[at] * is_studied)[near.other])
         neighbours[near.homes] = np.bincount(near.home, is_studied[near.other])
+
+    grid.near(cells, metres, add_up)
     neighbours[neighbours == count] = np.nan
     return np.asarray(sums / np.sqrt(neighbours * (count - neighbours) / (count - 1)))
 

@@ -1,13 +1,13 @@
 """Spreads the weights of points over the cells around them."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from wakeline.core.columns import X, Y
 from wakeline.core.kernel import Floats, Ints, floats, frozen, ints, kernel
-from wakeline.geo.cells import Grid, distinct
+from wakeline.geo.cells import Grid, Near, distinct
 from wakeline.geo.space import chord, in_space
 from wakeline.tools.batch.tally import EARLIEST, PLACE, STEP
 from wakeline.tools.parts.statistics import HIGH, LOW
@@ -24,22 +24,25 @@ PARTIALS = {
 }
 
 
-def spread(points: pl.DataFrame, grid: Grid, radius: float) -> Iterator[pl.DataFrame]:
+def spread(points: pl.DataFrame, grid: Grid, radius: float) -> Sequence[pl.DataFrame]:
     """Partial densities from points with a STEP, a PLACE, a WEIGHT and their time as EARLIEST."""
     points = points.sort(PLACE, STEP)
     homes = points.select(pl.struct(PLACE, STEP).rle()).unnest(PLACE).unnest("value")
     firsts = np.append(0, np.cumsum(ints(homes["len"])))
     steps, step = distinct(ints(homes[STEP]))
     in_space_, weights = in_space(floats(points[X]), floats(points[Y])), floats(points[WEIGHT])
+    times = ints(points[EARLIEST])
 
-    # No point is as far as the spacing from the centre of its cell.
-    for near in grid.near(ints(homes[PLACE]), radius + grid.spacing):
-        targets, target = distinct(step[near.homes][near.home] * len(near.cells) + near.other)
+    def over(near: Near) -> pl.DataFrame:
+        # A target is a cell in one step of time.
+        targets, target = frozen(np.arange(len(near.cells))), frozen(near.other)
+        if len(steps) > 1:
+            targets, target = distinct(step[near.homes][near.home] * len(near.cells) + target)
         cell = targets % len(near.cells)
         high, low, earliest = _spread(
             in_space_,
             weights,
-            ints(points[EARLIEST]),
+            times,
             frozen(firsts[near.homes.start : near.homes.stop + 1]),
             frozen(np.append(0, np.cumsum(np.bincount(near.home)))),
             target,
@@ -49,7 +52,10 @@ def spread(points: pl.DataFrame, grid: Grid, radius: float) -> Iterator[pl.DataF
         )
         columns = (steps[targets // len(near.cells)], near.cells[cell], earliest, high, low)
         partials = pl.DataFrame(dict(zip(PARTIALS, columns, strict=True)))
-        yield partials.filter(earliest != _UNREACHED)
+        return partials.filter(earliest != _UNREACHED)
+
+    # No point is as far as the spacing from the centre of its cell.
+    return grid.near(ints(homes[PLACE]), radius + grid.spacing, over)
 
 
 _UNREACHED = np.iinfo(np.int64).max
