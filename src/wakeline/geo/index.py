@@ -100,6 +100,22 @@ class FenceIndex:
             self._pieces, self._grids = Pieces(), {}
             self._add_pieces(np.arange(len(self), dtype=np.int32))
 
+    def rearranged(self, before: Indexes) -> "FenceIndex":
+        """Another index, whose fence n is this one's `before[n]`, or has no position if that is -1.
+
+        No fence may be named twice. One more with no position follows. This index is unchanged.
+        """
+        other, kept = FenceIndex(self._shapes(before[:0])), np.flatnonzero(before >= 0)
+        # Fences that are left out all get that last number.
+        spare = len(before)
+        numbers = np.full(len(self), spare, np.int32)
+        numbers[before[kept]] = kept
+        other._fences, other._geometries = _NOWHERE.repeat(spare + 1), np.full(spare + 1, None)
+        other._fences[numbers], other._geometries[numbers] = self._fences, self._geometries
+        other._pieces, other._rounded = self._pieces.renumbered(numbers), self._rounded
+        other.remove([spare])
+        return other
+
     def without_inside(self) -> Indexes:
         """The fences that have a position but no area: points and lines with no radius."""
         return np.flatnonzero(self._fences["is_flat"]).astype(np.int32)

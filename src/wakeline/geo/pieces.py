@@ -1,6 +1,7 @@
 """The polygons, lines and points that fences consist of, each with its cells and strips."""
 
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +54,16 @@ class Pieces:
     @property
     def mostly_dropped(self) -> bool:
         return self._dropped_vertices > self._used[1] / 2
+
+    def renumbered(self, numbers: Indexes) -> Self:
+        """A copy in which fence n is `numbers[n]`. What is laid out already is shared."""
+        other = copy(self)
+        other.boxes, other.fence = self.boxes.copy(), numbers.take(self.fence)
+        other.store = self.store._replace(pieces=self.store.pieces[: len(self.fence)].copy())
+        other.store.pieces["fence"] = other.fence
+        # Only one of the two may grow into the spare room.
+        self.store = Store(*map(_without_room, self.store, self._used))
+        return other
 
     def drop(self, fences: Flags) -> None:
         """Drop the pieces of the fences that are flagged."""
@@ -111,6 +122,10 @@ def _with_room(array: NDArray[Any], used: int, needed: int) -> NDArray[Any]:
     larger = np.zeros((needed * 3 // 2, *array.shape[1:]), array.dtype)
     larger[:used] = array[:used]
     return larger
+
+
+def _without_room(array: NDArray[Any], used: int) -> NDArray[Any]:
+    return array[:used]
 
 
 @kernel

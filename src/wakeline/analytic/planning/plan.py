@@ -172,7 +172,7 @@ class Plan:
             if schema := table.schema if table else schemas.get(name):
                 _require(reference.needs, name, schema)
             if table:
-                return references.all_at_once(reference, table)
+                return references.all_at_once(step, reference, table)
             return references.as_they_come(step, reference, schema)
 
     def _grace(self, step: str) -> int:

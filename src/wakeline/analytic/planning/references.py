@@ -1,7 +1,9 @@
 """Decides whether the rows that a step looks at are all there, or arrive one by one."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import polars as pl
 
@@ -25,6 +27,8 @@ _UNKNOWN_FENCES = Schema({ID: pl.String(), X: pl.Float64(), Y: pl.Float64(), SHA
 class References:
     def __init__(self, definition: Definition, wiring: Wiring, sources: Sources) -> None:
         self._definition, self._wiring, self._sources = definition, wiring, sources
+        # By step, and the name of what it looks at.
+        self._kept: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
 
     def needed_for(self, names: Iterable[str]) -> set[str]:
         """The inputs and steps whose rows must flow, to work out these."""
@@ -86,12 +90,13 @@ class References:
         table = Table(schema.empty(), schema)
         return Referenced(reference.name, table, True, self._is_own(step, reference))
 
-    def all_at_once(self, reference: Reference, table: Table) -> Referenced:
+    def all_at_once(self, step: str, reference: Reference, table: Table) -> Referenced:
         ids_may_shift = self._definition.is_live and any(
             self._definition.sources[name].refresh and ID not in self._sources.schema(name).columns
             for name in self._wiring.origins(reference.name)
         )
-        return Referenced(reference.name, table, ids_may_shift=ids_may_shift)
+        kept = self._kept[step, reference.name] if self._definition.is_live else {}
+        return Referenced(reference.name, table, ids_may_shift=ids_may_shift, kept=kept)
 
     def _is_own(self, step: str, reference: Reference) -> bool:
         return not self._wiring.origins(step).isdisjoint(self._wiring.origins(reference.name))

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.board import Following
-from wakeline.core.columns import END_TIME, ID, TIME
+from wakeline.core.columns import END_TIME, ID, RADIUS, SHAPE, TIME, X, Y
 from wakeline.core.errors import ConfigError
 from wakeline.core.kernel import Flags, Indexes, Ints, frozen, ints
 from wakeline.core.schema import Schema, conform
@@ -27,6 +27,7 @@ class ReferenceRows:
         self.rows = referenced.table.rows
         self.schema = referenced.table.schema
         self._ids_may_shift = referenced.ids_may_shift
+        self._kept = referenced.kept
         if ID not in self.rows:
             numbers = pl.int_range(self.rows.height, eager=True)
             self.rows = self.rows.with_columns(numbers.cast(pl.String).alias(ID))
@@ -45,7 +46,18 @@ class ReferenceRows:
 
     @cached_property
     def index(self) -> FenceIndex:
-        return FenceIndex(Shapes.of(self.rows))
+        """Only the shapes that the step's last index lacks are worked out."""
+        places = self.rows.select(name for name in (X, Y, SHAPE, RADIUS) if name in self.rows)
+        earlier, last = self._kept.get("index", (None, None))
+        index: FenceIndex
+        if earlier is not None and earlier.schema == places.schema:
+            before = _numbers_in(earlier, places)
+            index, changed = last.rearranged(before), np.flatnonzero(before < 0)
+            index.put(changed, Shapes.of(places[changed]))
+        else:
+            index = FenceIndex(Shapes.of(places))
+        self._kept["index"] = places, index
+        return index
 
     @property
     def fields(self) -> dict[str, pl.DataType]:
@@ -116,6 +128,20 @@ class ReferenceRows:
     def _add(self, vanished: pl.DataFrame) -> None:
         self.rows = pl.concat([self.rows, conform(vanished, self.rows.schema)])
         self.version += 1
+
+
+def _numbers_in(earlier: pl.DataFrame, places: pl.DataFrame) -> Indexes:
+    """For each place, the number of an earlier one just like it, or -1. None is given twice."""
+    # Centres find the candidates, since they are far shorter than shapes.
+    centre = pl.col(X, Y), pl.int_range(pl.len()).over(X, Y).alias("turn")
+    pairs = places.select(centre).with_row_index("now")
+    pairs = pairs.join(earlier.select(centre).with_row_index("then"), [X, Y, "turn"])
+    for column in places.drop(X, Y):
+        now, then = column.gather(pairs["now"]), earlier[column.name].gather(pairs["then"])
+        pairs = pairs.filter(now.eq_missing(then))
+    numbers = np.full(places.height, -1, np.int32)
+    numbers[pairs["now"].to_numpy()] = pairs["then"].to_numpy()
+    return numbers
 
 
 def overlap(starts: Ints, ends: Ints, other_starts: Ints, other_ends: Ints) -> Flags:
