@@ -26,7 +26,6 @@ from wakeline.workspace.worker.speaking import Labelled, Warnings
 def do_job(pipe: Connection) -> None:
     link = Link(pipe)
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         sys.stderr = Labelled(link.job.draft.file.path.stem)
         counts = _do(link)
         ended = Ended(CountsStatus.of(counts) if counts else None)
@@ -54,6 +53,8 @@ def _do(link: Link) -> Counts | None:
 
 
 def _run(job: Job, asked: Run, definition: Definition) -> Counts | None:
+    # A run has unfinished files to remove. Until it is live, any other process may just end.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = state_folder(job.draft.file.path, None)
     begin_life(folder, job.life)
     # A run that the server took for cut off may have got to its end.
