@@ -7,7 +7,7 @@ from shapely import box
 from wakeline.core.columns import SHAPE, X, Y, Z
 from wakeline.core.errors import ConfigError
 from wakeline.geo.prepare import position_columns
-from wakeline.geo.projection import is_wgs84, project_points
+from wakeline.geo.projection import is_wgs84, project_points, project_shapes
 
 ACROSS = shapely.MultiPolygon([box(170, 0, 180, 10), box(-180, 0, -170, 10)])
 
@@ -165,6 +165,12 @@ def test_a_projected_square_round_the_pole():
 def test_what_cannot_be_projected_is_missing():
     assert np.isnan(project_points(np.array([1e30]), np.array([1.0]), "EPSG:32632")).all()
     assert prepare("LINESTRING (0 0, 1e30 1)", crs="EPSG:32632").columns[X][0] is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_vertex_far_off_the_map_is_not_wrapped_round_the_world():
+    far = shapely.from_wkt(["LINESTRING (1 1, -1e308 4, -1e308 1)", "POINT (1e15 1)"])
+    assert project_shapes(far, "EPSG:3857").tolist() == [None, None]
 
 
 def test_wgs84_is_known_by_any_name():

@@ -28,6 +28,8 @@ _STRAY = 1e-7
 # An edge of more degrees than this might bend both ways and yet be on course in the middle.
 _LONGEST_EDGE = 1.0
 _MOST_HALVINGS = 24
+# No map reaches this far from its origin, in metres or in feet.
+_FARTHEST = 1e10
 # An edge across a continent needs some 10,000 more vertices. One far off the map, millions.
 _ADDED_TO_SHAPE, _ADDED_TO_VERTEX = 200_000, 100
 
@@ -44,6 +46,7 @@ def project_points(
 ) -> tuple[Floats, Floats]:
     """Longitudes and latitudes, or `back` from those. NaN for both where there are none."""
     if not is_wgs84(crs):
+        x, y = _on_map(x), _on_map(y)
         # As lists when there is one point, which pyproj would take for a scalar.
         xs, ys = (x.tolist(), y.tolist()) if len(x) == 1 else (x, y)
         direction = "INVERSE" if back else "FORWARD"
@@ -58,7 +61,7 @@ def project_shapes(geometries: Geometries, crs: str) -> Geometries:
     One becomes None if a vertex cannot be projected, or its edges keep to no course.
     """
     paths = Paths.of(geometries)
-    source, target = paths.xy, _project(paths.xy, crs)
+    source, target = _on_map(paths.xy), _project(paths.xy, crs)
     path = np.repeat(np.arange(len(paths.length)), paths.length)
     unchecked = paths.starts_edge
     vertices = np.bincount(paths.owner[paths.part[path]], minlength=len(geometries))
@@ -84,6 +87,11 @@ def project_shapes(geometries: Geometries, crs: str) -> Geometries:
     shapes = paths._replace(xy=np.nan_to_num(target), length=np.bincount(path)).assemble(geometries)
     shapes[lost] = shapes[room < 0] = None
     return shapes
+
+
+def _on_map(coordinates: Floats) -> Floats:
+    """PROJ would wrap any number round the world, to some longitude."""
+    return np.where(np.abs(coordinates) < _FARTHEST, coordinates, np.nan)
 
 
 def _project(xy: Floats, crs: str) -> Floats:
