@@ -79,6 +79,9 @@ class Keeper:
         return any(feed in each.hosted.values() for each in self.versions)
 
     def propose(self, version: Version | WakelineError) -> None:
+        # The version before may have come too lately to have been tended.
+        if not self.is_stopped:
+            self._trust_batch()
         if isinstance(version, WakelineError):
             problem = Problem.of(version)
             if problem != self.file_problem:
@@ -138,14 +141,18 @@ class Keeper:
     def _to_try(self) -> Version | None:
         latest, settled = self.latest, self.live.version if self.live else None
         if latest and not latest.definition.is_live:
-            # With nothing to fall back on, its runs will show what is wrong.
-            before = self.sound.definition if self.sound else None
-            if not (self.live or (before and (before.is_live or before.schedule))):
-                self.sound = latest
+            self._trust_batch()
             settled = self.sound
         if latest and latest is not settled and latest.is_due:
             return latest
         return self._fallback
+
+    def _trust_batch(self) -> None:
+        """With nothing to fall back on, a batch version's runs will show what is wrong."""
+        before = self.sound.definition if self.sound else None
+        can_fall_back = self.live or (before and (before.is_live or before.schedule))
+        if self.latest and not self.latest.definition.is_live and not can_fall_back:
+            self.sound = self.latest
 
     @property
     def _fallback(self) -> Version | None:
