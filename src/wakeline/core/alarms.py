@@ -1,7 +1,7 @@
 """Trouble with the analytic itself, as opposed to events among its tracks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
@@ -11,14 +11,30 @@ from wakeline.core.units import wall_time
 log = logging.getLogger(__name__)
 
 Trouble = Literal[
-    "feed_down", "key_field_gone", "output_stuck", "rows_refused", "disk_full", "refresh_failed"
+    "analytic_down",
+    "run_failed",
+    "feed_down",
+    "key_field_gone",
+    "field_missing",
+    "field_unfit",
+    "refresh_failed",
+    "fences_unusable",
+    "many_tracks",
+    "output_stuck",
+    "rows_refused",
+    "rows_dropped",
+    "disk_full",
+    "file_damaged",
+    "clock_stepped",
 ]
+# The cause of each trouble that an item has now.
+Troubles = Mapping[tuple[Trouble, str], str]
 
 
 @dataclass(frozen=True)
 class Alarm:
     trouble: Trouble
-    # The feed, source or output; "" for the disk.
+    # The feed, source, step or output; "" for the analytic or its machine.
     item: str
     cause: str
     since: int
@@ -55,6 +71,14 @@ class Alarms:
             if alarm := self.active.pop((trouble, item), None):
                 log.info("Recovered from %s.", _title(alarm))
                 self._tell(alarm, False)
+
+    def keep(self, kinds: Collection[Trouble], found: Troubles) -> None:
+        """Of these kinds, have exactly the alarms that were found."""
+        for (trouble, item), cause in found.items():
+            self.start(trouble, item, cause)
+        for trouble, item in list(self.active):
+            if trouble in kinds and (trouble, item) not in found:
+                self.end(trouble, item)
 
     def _tell(self, alarm: Alarm, has_started: bool) -> None:
         for listener in self.listeners:

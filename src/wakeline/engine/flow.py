@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
+from wakeline.core.alarms import Troubles
 from wakeline.core.board import Following
 from wakeline.core.columns import NOW, ORDER, TIME
 from wakeline.core.errors import under
@@ -65,6 +66,7 @@ class Flow:
         self.holders: dict[str, Holder] = {}
         self.key_sets: dict[str, FirstSeen] = {}
         self.rows_taken = rows_taken
+        self.troubles: Troubles = {}
         for name, step in graph.steps.items():
             schema = graph.schemas[step.inputs[0]]
             for operator in step.operators:

@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from wakeline.core.alarms import Troubles
 from wakeline.core.errors import ConfigError, NoSuchFieldError
 from wakeline.core.schema import Schema
 from wakeline.engine.graph import Graph
@@ -23,6 +24,7 @@ class GainedFields:
         self._seen: dict[str, list[str]] = self.saved.setdefault("seen", {})
         self._renamed: dict[str, dict[str, str]] = self.saved["renamed"]
         self._awaited: dict[str, list[str]] = self.saved["awaited"]
+        self.troubles: Troubles = {}
 
     def schemas(self, sent: Mapping[str, Schema]) -> dict[str, Schema]:
         schemas = {}

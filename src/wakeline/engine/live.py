@@ -6,6 +6,7 @@ from typing import Protocol
 
 import polars as pl
 
+from wakeline.core.alarms import Trouble, Troubles
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Table
 from wakeline.core.errors import DiskFullError
@@ -22,6 +23,7 @@ from wakeline.store.checkpoints import Checkpoints
 
 # After a kill, the time since the last commit counts as downtime. This keeps that short.
 _HEARTBEAT = 2 * SECOND
+STEP_TROUBLES: tuple[Trouble, ...] = ("field_missing", "field_unfit", "many_tracks")
 
 
 class Outlet(Protocol):
@@ -83,6 +85,11 @@ class LiveRun:
     def schemas(self) -> dict[str, Schema]:
         """Of the feeds, as the steps see them."""
         return self._gained.schemas(self._schemas)
+
+    @property
+    def troubles(self) -> Troubles:
+        """Of the kinds in STEP_TROUBLES."""
+        return {**self._gained.troubles, **self._flow.troubles}
 
     @property
     def is_saved(self) -> bool:

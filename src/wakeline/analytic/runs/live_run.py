@@ -27,7 +27,7 @@ from wakeline.engine.delivery import ALARM_SCHEMA, Outbox
 from wakeline.engine.inflow import saved_clock
 from wakeline.engine.intake import LoggedStream
 from wakeline.engine.intake.lent import LentStream
-from wakeline.engine.live import LiveRun, Watcher
+from wakeline.engine.live import STEP_TROUBLES, LiveRun, Watcher
 from wakeline.engine.outcome import REJECTED, Counts, Outcome
 from wakeline.store.checkpoints import Checkpoints
 
@@ -67,7 +67,7 @@ def first_plan(definition: Definition) -> Plan:
             if not (source and source.refresh):
                 raise
             log.warning("Waiting for the source '%s': %s", error.key[1], error.message)
-            time.sleep(min(_FIRST_LOAD_RETRY_S, source.refresh / SECOND))
+            Event().wait(min(_FIRST_LOAD_RETRY_S, source.refresh / SECOND))
             continue
         for name, table in plan.tables.items():
             if table.is_all_rejected:
@@ -104,7 +104,7 @@ class Running:
         # Nothing else would end the restored alarms of items that an edit has removed.
         refreshed = [name for name, each in definition.sources.items() if each.refresh]
         for trouble, item in list(self.alarms.active):
-            if item not in {"", *outputs, *definition.feeds, *refreshed}:
+            if item not in {"", *outputs, *definition.feeds, *definition.steps, *refreshed}:
                 self.alarms.end(trouble, item)
 
         # Closed before the outbox, so that nothing more is acknowledged while that drains.
@@ -184,6 +184,7 @@ class Running:
         return self.live.counts
 
     def _do_chores(self) -> None:
+        self.alarms.keep(STEP_TROUBLES, self.live.troubles)
         # What finds no room in a feed's log stays where it is, for next time.
         with suppress(OverloadedError), self.outbox.take_resends() as resends:
             feeds: dict[str, LoggedStream | LentStream] = {**self._feeds, **self._lent.streams}
