@@ -81,6 +81,7 @@ class Database:
         if version == 0:
             self.run(f"PRAGMA page_size = {PAGE_BYTES}")
             self.run("PRAGMA auto_vacuum = INCREMENTAL")
+        if version < format_version:
             self.run(f"PRAGMA user_version = {format_version}")
         self.run("PRAGMA journal_mode = WAL")
         self.run("PRAGMA synchronous = FULL")
