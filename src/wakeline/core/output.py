@@ -21,16 +21,24 @@ from wakeline.core.schema import Key, Schema
 SEQUENCE = f"{HIDDEN}sequence"
 # A text field on the rows of an at-least-once output. It is the same on every attempt.
 EVENT_ID = "event_id"
+# In a `Delivery.identity`, what comes before this stands for the output through every restart.
+EPOCH_MARK = "."
 
 
 @dataclass(frozen=True)
 class Delivery:
     """What an appender may know of its run."""
 
-    # Stands for this output of this analytic's state, through every restart.
+    # Stands for this output, and for the process that queued the rows. It is the same on every
+    # attempt at a row.
     identity: str
     # A folder of the output's own, beside the state. It may not exist yet.
     folder: Path
+
+
+def epochs_of(identity: str) -> str:
+    """A pattern for SQL's LIKE: the identities that one output has had."""
+    return f"{identity.partition(EPOCH_MARK)[0]}{EPOCH_MARK}%"
 
 
 class NotDelivered(RunError):  # noqa: N818
@@ -172,8 +180,8 @@ class Output(Component, ABC):
 
     @abstractmethod
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
-        """Must not wait for the network. Rows that were queued before a change of schema get an
-        appender for their own; the one before is closed first."""
+        """Must not wait for the network. Rows that were queued before a restart or a change of
+        schema get an appender of their own; the one before is closed first."""
 
 
 class TableOutput(Output, ABC):

@@ -14,7 +14,7 @@ from wakeline.store import held_rows, key_set
 from wakeline.store.database import Database, from_blob, to_blobs
 from wakeline.store.notes import KeepsNotes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "state.sqlite"
 
 _TABLES = (

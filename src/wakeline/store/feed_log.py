@@ -91,6 +91,9 @@ class FeedLog(KeepsNotes):
     def mark_at(self, entry: int) -> Mark:
         return self._last_mark("WHERE number <= ?", entry) or self.trimmed()
 
+    def received_by(self, time: int) -> Mark:
+        return self._last_mark("WHERE received <= ?", time) or self.trimmed()
+
     def next_batch(self, after: Mark, until: int) -> Mark | None:
         """The end of the entries that were received by `until`, up to a batch's size."""
         if self._is_writer and after.entry >= self.end.entry:

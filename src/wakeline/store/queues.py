@@ -1,7 +1,12 @@
-"""Rows that are committed and wait for their output, and those that it refused for good."""
+"""Rows that are committed and wait for their output, and those that it refused for good.
+
+A row is known by its number and its epoch. Each process numbers its rows in an epoch of its own,
+because it cannot tell whether its state is a restored copy whose next numbers were used already.
+"""
 
 import hashlib
 import json
+import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -12,7 +17,8 @@ from pydantic import JsonValue
 
 from wakeline.core.columns import HIDDEN
 from wakeline.core.frames import with_series
-from wakeline.core.output import SEQUENCE
+from wakeline.core.output import EPOCH_MARK, SEQUENCE
+from wakeline.core.units import NEVER
 from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
 from wakeline.store.schemas import StoredSchema
@@ -39,16 +45,25 @@ _TABLES = (
     """TABLE IF NOT EXISTS queued (
         output TEXT, start INTEGER, stop INTEGER, schema TEXT, arrow BLOB,
         UNIQUE (output, stop))""",
+    # An epoch lasts until the next starts. Rows before the first go by their queue's identity.
+    "TABLE IF NOT EXISTS epochs (output TEXT, start INTEGER, epoch TEXT, UNIQUE (output, start))",
     """TABLE IF NOT EXISTS undelivered (
         number INTEGER PRIMARY KEY, output TEXT, rows INTEGER, schema TEXT, arrow BLOB)""",
     "INDEX IF NOT EXISTS undelivered_by_output ON undelivered (output, rows)",
 )
+_EPOCH_AT = """SELECT
+    (SELECT epoch FROM epochs WHERE start <= ?1 AND output = ?2 ORDER BY start DESC LIMIT 1),
+    (SELECT min(start) FROM epochs WHERE start > ?1 AND output = ?2)"""
+_DROP_PAST_EPOCHS = """DELETE FROM epochs WHERE output = ?2
+    AND start < (SELECT max(start) FROM epochs WHERE start <= ?1 AND output = ?2)"""
 
 
 @dataclass(frozen=True)
 class Batch:
     rows: pl.DataFrame
     stored: StoredSchema
+    # Of rows that were read from a queue.
+    epoch: str | None = None
 
     def __getitem__(self, part: slice) -> Self:
         return replace(self, rows=self.rows[part])
@@ -88,6 +103,8 @@ class Queues:
 class Queue:
     def __init__(self, database: Database, output: str, identity: str) -> None:
         self.database, self.output, self.identity = database, output, identity
+        # Of the rows that are put through this object.
+        self.epoch = f"{identity}{EPOCH_MARK}{secrets.token_hex(4)}"
         self._schema_of = lru_cache(maxsize=1)(partial(StoredSchema.load, database))
 
     def standing(self) -> Standing:
@@ -102,6 +119,10 @@ class Queue:
         """Inside a transaction, which may be rolled back."""
         batch.stored.save(self.database)
         start = self.standing().enqueued
+        if self._epoch_at(start)[0] != self.epoch:
+            self._run(
+                "REPLACE INTO epochs (start, epoch, output) VALUES (?, ?, ?)", start, self.epoch
+            )
         for part in batch.rows.iter_slices(_MOST_ROWS_A_PART):
             for rows, blob in to_blobs(part):
                 values = (self.output, start, start + rows.height, batch.stored.digest, blob)
@@ -110,17 +131,18 @@ class Queue:
         self._run("UPDATE queues SET enqueued = ? WHERE output = ?", start)
 
     def read(self, position: int, wanted: int) -> Batch | None:
-        """Rows of one schema from `position` on: whole parts, until there are `wanted` rows or
-        they are large. A later read from the same position gives at least as many."""
+        """Rows of one schema and epoch from `position` on: whole parts, until there are `wanted`
+        rows or they are large. A later read from the same position gives at least as many."""
         parts = self._run(
             "SELECT rowid, start, schema, length(arrow) FROM queued"
             " WHERE stop > ? AND output = ? ORDER BY stop"
             f" LIMIT {min(wanted, _MOST_PARTS_A_READ)}",
             position,
         )
-        tables, size = [], 0
+        epoch, epoch_end = self._epoch_at(parts[0][1] if parts else position)
+        tables, size, end = [], 0, min(position + wanted, epoch_end)
         for rowid, start, digest, length in parts:
-            if digest != parts[0][2] or start >= position + wanted or size > _MOST_BYTES_A_READ:
+            if digest != parts[0][2] or start >= end or size > _MOST_BYTES_A_READ:
                 break
             query = "SELECT arrow FROM queued WHERE rowid = ? AND start = ? AND output = ?"
             # A reader in another process may find the part delivered by now.
@@ -131,13 +153,14 @@ class Queue:
         if not tables:
             return None
         _, first, digest, _ = parts[0]
-        rows = self._numbered(pl.concat(tables, how="diagonal_relaxed"), first)
-        return Batch(rows[max(position - first, 0) :], self._schema_of(digest))
+        rows = _numbered(pl.concat(tables, how="diagonal_relaxed"), first, epoch)
+        return Batch(rows[max(position - first, 0) :], self._schema_of(digest), epoch)
 
     def advance(self, position: int, mark: JsonValue, refused: Batch | None = None) -> None:
         """All rows before `position` are dealt with. `refused` has REASON and REFUSED_AT."""
         with self.database.transaction():
             self._run("DELETE FROM queued WHERE stop <= ? AND output = ?", position)
+            self._run(_DROP_PAST_EPOCHS, position)
             statement = "UPDATE queues SET delivered = ?, mark = ?, error = NULL WHERE output = ?"
             self._run(statement, position, json.dumps(mark))
             if refused:
@@ -193,13 +216,19 @@ class Queue:
             self.database.run("INSERT INTO undelivered VALUES (?, ?, ?, ?, ?)", *values)
             number = None
 
-    def _numbered(self, rows: pl.DataFrame, first: int) -> pl.DataFrame:
-        sequence = pl.int_range(first, first + rows.height, dtype=pl.Int64, eager=True)
-        row_id = pl.Series([f"{self.identity}-"]) + sequence.cast(pl.String)
-        if ROW_ID in rows:
-            row_id = rows[ROW_ID].fill_null(row_id)
-        return with_series(rows, sequence.alias(SEQUENCE), row_id.alias(ROW_ID))
+    def _epoch_at(self, position: int) -> tuple[str, int]:
+        """The epoch of the row with this number, and the first number of the next."""
+        ((epoch, end),) = self._run(_EPOCH_AT, position)
+        return epoch or self.identity, NEVER if end is None else end
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         """A statement whose last parameter is the output."""
         return self.database.run(statement, *values, self.output)
+
+
+def _numbered(rows: pl.DataFrame, first: int, epoch: str) -> pl.DataFrame:
+    sequence = pl.int_range(first, first + rows.height, dtype=pl.Int64, eager=True)
+    row_id = pl.Series([f"{epoch}-"]) + sequence.cast(pl.String)
+    if ROW_ID in rows:
+        row_id = rows[ROW_ID].fill_null(row_id)
+    return with_series(rows, sequence.alias(SEQUENCE), row_id.alias(ROW_ID))

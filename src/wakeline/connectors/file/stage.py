@@ -63,6 +63,7 @@ class Stage:
                 rows = rows.filter(pl.col(SEQUENCE) > done)
             if not rows.is_empty():
                 self._insert(rows)
+                self._db.run("DELETE FROM progress")
                 self._db.run("REPLACE INTO progress VALUES (?, ?)", identity, rows[SEQUENCE][-1])
 
     def next_file(self, now: int) -> StagedFile | None:

@@ -1,11 +1,14 @@
 """How far each output has got, in a table beside its own, so that both change in one commit."""
 
-from psycopg import sql
+from contextlib import suppress
+
+from psycopg import errors, sql
 from psycopg.types.json import Jsonb
 
 from wakeline.connectors.postgres.connection import Connection
 from wakeline.connectors.postgres.copying import Table
 from wakeline.connectors.postgres.table import create_if_missing
+from wakeline.core.output import epochs_of
 
 _NAME = "wakeline_deliveries"
 _COLUMNS = """
@@ -19,6 +22,13 @@ _CLAIM = """
 _SAVE = """
     UPDATE {progress} SET sequence = greatest(sequence, {sequence}), refused = {refused}
     WHERE identity = {identity} AND table_name = {table}"""
+# Earlier epochs tell which of the rows that a restored backup has queued are here already.
+_MOST_EPOCHS = 1_000
+_FORGET = """
+    DELETE FROM {progress} WHERE table_name = {table} AND identity IN (
+        SELECT identity FROM {progress}
+        WHERE table_name = {table} AND identity LIKE {epochs} AND identity != {identity}
+        ORDER BY sequence DESC OFFSET {most})"""
 
 
 class Progress:
@@ -26,6 +36,12 @@ class Progress:
         self._connection, name = connection, sql.Identifier(table.schema_name, _NAME)
         self._names = {"progress": name, "identity": identity, "table": table.name}
         create_if_missing(connection, name, _COLUMNS)
+        forget = sql.SQL(_FORGET).format(
+            epochs=epochs_of(identity), most=_MOST_EPOCHS, **self._names
+        )
+        # A role that may not delete only leaves some small rows behind.
+        with suppress(errors.InsufficientPrivilege), connection.transaction():
+            connection.execute(forget)
 
     def claim(self) -> tuple[int | None, dict[int, str]]:
         """The last sequence number that was saved, and by theirs why rows were refused."""

@@ -47,7 +47,7 @@ class Outbox:
         self._couriers: dict[str, Courier] = {}
         for name, output in outputs.items():
             queue = self._queues.of(name, store.identity)
-            delivery = Delivery(queue.identity, folder / "outputs" / queue.identity)
+            delivery = Delivery(queue.epoch, folder / "outputs" / queue.identity)
             sender = Sender(output, queue, delivery, mask)
             self._couriers[name] = Courier(sender, alarms, mask)
         self._router: AlarmRouter | None = None

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import polars as pl
 
@@ -49,7 +50,7 @@ class Sender:
         """Make the first appender, so that a destination that cannot work is refused early."""
         if first := self.queue.read(self.position, 1):
             if not self._misfit(first.stored):
-                self._appender_for(first.stored)
+                self._appender_for(first.stored, first.epoch)
         elif self.current:
             self._appender_for(self.current)
 
@@ -105,7 +106,7 @@ class Sender:
                 return rows.height, None
             stored = self.current
             rows = conform(rows, {**stored.schema.columns, **rows.schema})
-        appender = self._appender_for(stored)
+        appender = self._appender_for(stored, batch.epoch)
         rows = rows.head(appender.most_rows)
         ids = [rows[ROW_ID].alias(EVENT_ID)] if self.output.at_least_once else []
         rows = without(rows, ROW_ID).hstack(ids)
@@ -133,9 +134,12 @@ class Sender:
             return f"The output was edited after this row was queued. {error.message}"
         return None
 
-    def _appender_for(self, stored: StoredSchema) -> Appender:
-        if self._appender is None or stored.digest != self._appender_digest:
+    def _appender_for(self, stored: StoredSchema, epoch: str | None = None) -> Appender:
+        delivery = replace(self._delivery, identity=epoch or self.queue.epoch)
+        is_other = stored.digest != self._appender_digest or delivery != self._delivery
+        if self._appender is None or is_other:
             self.close()
+            self._delivery = delivery
             schema = self.output.sent_schema(stored.schema)
             self._appender = self.output.appender(schema, self._delivery)
             self._appender_digest = stored.digest

@@ -22,7 +22,11 @@ def resume(name: str, log: FeedLog, cursor: JsonValue, otherwise: Mark) -> Mark:
         logger.warning("The log of '%s' was removed, and with it any rows that waited there.", name)
         return otherwise
     assert isinstance(cursor["mark"], list)
-    mark = min(Mark._make(cursor["mark"]), log.end)
+    mark = Mark._make(cursor["mark"])
+    if mark.entry >= start.entry and log.mark_at(mark.entry) != mark:
+        # The log is a restored copy, which has given the same numbers to other rows.
+        logger.warning("The log of '%s' is older than this analytic's state.", name)
+        mark = log.received_by(mark.received)
     if (missed := start.rows - mark.rows) > 0:
         message = "Missed %s row(s) of '%s', which were past its `retain` while this was stopped."
         logger.warning(message, f"{missed:,}", name)

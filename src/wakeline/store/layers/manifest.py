@@ -10,6 +10,7 @@ from threading import RLock
 
 import polars as pl
 
+from wakeline.core.output import epochs_of
 from wakeline.core.schema import Schema, conform
 from wakeline.store import schemas
 from wakeline.store.database import Database, from_blob, to_blobs
@@ -94,6 +95,8 @@ class Edit:
         """Gives the last sequence number that was noted before, or -1."""
         noted = self._database.run("SELECT sequence FROM deliveries WHERE identity = ?", identity)
         before: int = noted[0][0] if noted else -1
+        if not noted:
+            self._database.run("DELETE FROM deliveries WHERE identity LIKE ?", epochs_of(identity))
         if sequence > before:
             self._database.run("REPLACE INTO deliveries VALUES (?, ?)", identity, sequence)
         return before

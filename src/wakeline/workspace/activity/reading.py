@@ -25,7 +25,8 @@ class Activity:
     def events(self, after: int, most: int) -> tuple[pl.DataFrame, int]:
         """The newest that follow a number, oldest first and numbered, and the last number."""
         last = self._logs.events.last
-        rows = self._logs.events.read(max(after, last - most))
+        # A number beyond the last is from before a restore.
+        rows = self._logs.events.read(max(after if after <= last else 0, last - most))
         return rows.with_columns(number=pl.int_range(last - rows.height, last) + 1), last
 
     def open_incidents(self) -> pl.DataFrame:
