@@ -17,6 +17,7 @@ _HELP = {
     "item_state": "1 for the state that an item is in.",
     "item_problem": "Whether an item is invalid or has failed.",
     "item_alarms": "Alarms that have not ended.",
+    "alarm": "1 for each alarm that has not ended. Those of the server have no kind or name.",
     "feed_connected": "Whether rows can arrive.",
     "feed_accepted_rows_total": "Rows that a feed has accepted.",
     "feed_rejected_rows_total": "Rows that a feed has rejected.",
@@ -64,6 +65,8 @@ class _Collector:
     def _samples(self) -> Iterator[Sample]:
         for status in self._workspace.statuses():
             yield from _of_item(status)
+        for trouble, item in list(self._workspace.alarms.active):
+            yield "alarm", {"kind": "", "name": "", "alarm": trouble, "item": item}, 1
         for info in layer_infos(self._workspace):
             yield "layer_rows", {"layer": info.name}, info.rows
             yield "layer_bytes", {"layer": info.name}, info.bytes
@@ -74,6 +77,8 @@ def _of_item(status: ItemStatus) -> Iterator[Sample]:
     yield "item_state", {**item, "state": status.state}, 1
     yield "item_problem", item, status.problem is not None
     yield "item_alarms", item, len(status.alarms)
+    for alarm in status.alarms:
+        yield "alarm", {**item, "alarm": alarm.trouble, "item": alarm.item}, 1
     analytic = {"analytic": status.name if status.kind == "analytics" else ""}
     for name, feed in status.feeds.items():
         # A workspace's feed counts once, however many read it.

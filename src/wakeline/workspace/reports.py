@@ -1,8 +1,5 @@
 """The status of each item, from what the supervisor knows."""
 
-from collections.abc import Iterable
-
-from wakeline.core.alarms import Alarm
 from wakeline.core.folders import Kind
 from wakeline.core.units import SECOND, to_datetime, wall_time
 from wakeline.workspace.keeping.keeper import Keeper
@@ -40,7 +37,7 @@ def status_of(supervisor: Supervisor, kind: Kind, name: str) -> ItemStatus:
             status.state = "ended" if has_ended else "running" if feed.is_on else "stopped"
             status.is_outdated = status.problem is not None
             status.problem = status.problem or feed.problem
-            status.alarms = _alarms(supervisor.feeds.news({name: name}).alarms)
+            status.alarms = AlarmStatus.of_all(supervisor.feeds.news({name: name}).alarms)
     return status
 
 
@@ -74,7 +71,7 @@ def _analytic(supervisor: Supervisor, keeper: Keeper) -> ItemStatus:
         status.warnings += attempt.process.warnings
     if live and (progress := live.process.progress):
         status.counts, status.steps = progress.counts, progress.steps
-        status.outputs, status.alarms = progress.outputs, _alarms(progress.alarms)
+        status.outputs, status.alarms = progress.outputs, AlarmStatus.of_all(progress.alarms)
         if progress.now is not None:
             behind_s = (wall_time() - progress.now) / SECOND
             status.lag_s = behind_s if behind_s > _REPORTING_S else 0
@@ -94,10 +91,3 @@ def _state(keeper: Keeper) -> State:
     if version.has_ended:
         return "ended"
     return "restarting" if version.problem else "starting"
-
-
-def _alarms(alarms: Iterable[Alarm]) -> list[AlarmStatus]:
-    return [
-        AlarmStatus(trouble=a.trouble, item=a.item, cause=a.cause, since=to_datetime(a.since))
-        for a in alarms
-    ]

@@ -1,12 +1,15 @@
 """What a workspace tells of its items."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from wakeline.core.alarms import Alarm
 from wakeline.core.errors import WakelineError
 from wakeline.core.folders import Kind
+from wakeline.core.units import to_datetime
 
 State = Literal[
     "starting", "running", "restarting", "scheduled", "ready", "ended", "stopped", "invalid"
@@ -44,6 +47,13 @@ class AlarmStatus(Report):
     item: str
     cause: str
     since: datetime
+
+    @classmethod
+    def of_all(cls, alarms: Iterable[Alarm]) -> list[Self]:
+        return [
+            cls(trouble=a.trouble, item=a.item, cause=a.cause, since=to_datetime(a.since))
+            for a in list(alarms)
+        ]
 
 
 class FeedStatus(Report):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
 from wakeline.connectors.http import HttpFeed
+from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
@@ -28,11 +29,13 @@ class Supervisor:
         root: Path,
         switches: Switches,
         runs: RunHistory,
+        alarms: Alarms,
         clock: Callable[[], int],
         changed: Callable[[], None],
     ) -> None:
         """`changed` is called, from any thread, when it is worth tending at once."""
         self._switches, self._changed, self._chores = switches, changed, Chores()
+        self.alarms = alarms
         self.feeds = Feeds(root / STATE / "feeds", self._wake_readers)
         self.scheduler = Scheduler(runs, self._launch, clock)
         self.items = Items(root, self._new_keeper)

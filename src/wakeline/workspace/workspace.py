@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.connectors.http import HttpFeed
+from wakeline.core.alarms import Alarms
 from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
 from wakeline.core.receiving import Inbox
@@ -45,6 +46,8 @@ class Workspace:
         self._threads: list[Thread] = []
         self._seen: Stamps = {}
         self._chores = Chores()
+        # Of the server itself. They reach the alarm outputs of every analytic that is not stopped.
+        self.alarms = Alarms()
         state = self.root / STATE
         with ExitStack() as held:
             held.enter_context(_only_server(root))
@@ -52,7 +55,7 @@ class Workspace:
             self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
             self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
             self._supervisor = Supervisor(
-                self.root, self._switches, self.runs, clock, self._changed.set
+                self.root, self._switches, self.runs, self.alarms, clock, self._changed.set
             )
             self._items, self._feeds = self._supervisor.items, self._supervisor.feeds
             self._held = held.pop_all()

@@ -9,7 +9,7 @@ from wakeline.server.access import CurrentWorkspace
 from wakeline.server.api.models import Asking
 from wakeline.workspace.editing import files
 from wakeline.workspace.editing.scrubbing import scrubbed_status
-from wakeline.workspace.status import ItemStatus, Report
+from wakeline.workspace.status import AlarmStatus, ItemStatus, Report
 from wakeline.workspace.workspace import Workspace
 
 router = APIRouter(prefix="/api", tags=["items"])
@@ -17,6 +17,8 @@ router = APIRouter(prefix="/api", tags=["items"])
 
 class Status(Report):
     items: list[ItemStatus]
+    alarms: list[AlarmStatus]
+    """Those of the server itself. Each item has its own."""
 
 
 class Item(Report):
@@ -48,7 +50,8 @@ class Edit(Content):
 @router.get("/status")
 def status(workspace: CurrentWorkspace) -> Status:
     """Every item's state, with rates, lag and queues."""
-    return Status(items=[scrubbed_status(workspace, each) for each in workspace.statuses()])
+    items = [scrubbed_status(workspace, each) for each in workspace.statuses()]
+    return Status(items=items, alarms=AlarmStatus.of_all(workspace.alarms.active.values()))
 
 
 @router.get("/{kind}")
