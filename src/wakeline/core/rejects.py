@@ -11,7 +11,8 @@ REJECTS = pl.Schema(
         # Where the user finds it: "ais.csv line 7", "row 3".
         "place": pl.String(),
         "reason": pl.String(),
-        # The row as it came: its line of text, or its fields as JSON.
+        # The row as it came: its line of text, or its fields as JSON. Null where a reader of a
+        # shared feed only counts a row, which the feed keeps.
         "record": pl.String(),
         # False where only a value was lost and the row flowed on.
         "dropped": pl.Boolean(),
@@ -26,6 +27,10 @@ def no_rejects() -> pl.DataFrame:
 
 def all_rejects(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat([no_rejects(), *parts])
+
+
+def without_records(rejects: pl.DataFrame) -> pl.DataFrame:
+    return rejects.with_columns(record=pl.lit(None, pl.String))
 
 
 def reject(

@@ -11,7 +11,18 @@ from wakeline.store.checkpoints import Checkpoints
 
 HELD = "held rows"
 MAX_FUTURE = 10 * MINUTE
-_PASSES_AHEAD = MINUTE
+TOO_EARLY = "Its time is further ahead of its receipt than `max_future` allows."
+PASSES_AHEAD = MINUTE
+
+
+def too_early(
+    rows: pl.DataFrame, received: int | pl.Series, max_future: int | None
+) -> pl.Series | None:
+    """Which rows of tracks are dated too far ahead; None if there are none."""
+    if TRACK not in rows or TIME not in rows:
+        return None
+    found = rows[TIME] - received > (MAX_FUTURE if max_future is None else max_future)
+    return found if found.any() else None
 
 
 class EarlyRows:
@@ -39,17 +50,17 @@ class EarlyRows:
             return rows
         if (
             self.is_empty
-            and not (rows[TIME] - rows[RECEIVED] > min(_PASSES_AHEAD, self._max_future)).any()
+            and not (rows[TIME] - rows[RECEIVED] > min(PASSES_AHEAD, self._max_future)).any()
         ):
             return rows
 
         ahead = pl.col(TIME) - pl.col(RECEIVED)
-        reason = "Its time is further ahead of its receipt than `max_future` allows."
-        outcome.set_aside(self._feed, reject(rows.filter(ahead > self._max_future), reason))
+        # A feed's log has such rows only from an earlier release, or from before an edit.
+        outcome.set_aside(self._feed, reject(rows.filter(ahead > self._max_future), TOO_EARLY))
         rows = pl.concat([conform(self._held, rows.schema), rows.filter(ahead <= self._max_future)])
 
         # Nor may a row overtake an earlier one of its track that is being held.
-        is_held = (ahead > _PASSES_AHEAD) | (pl.int_range(pl.len()) < self._held.height)
+        is_held = (ahead > PASSES_AHEAD) | (pl.int_range(pl.len()) < self._held.height)
         rows = rows.with_columns(pl.when(is_held).then(TIME).alias(HELD))
         first_held = pl.col(HELD).cum_min().forward_fill().over(TRACK)
         leaves = (

@@ -35,6 +35,14 @@ class Outcome:
     def dropped(self) -> int:
         return sum(int(rejects["dropped"].sum()) for rejects in self.rejects)
 
+    @property
+    def late_rows(self) -> int:
+        if not self.late:
+            return 0
+        # Timers' rows have no number of their own.
+        order = pl.concat(self.late)
+        return order.filter(order != NEVER).n_unique() + int((order == NEVER).sum())
+
     def by_output(self) -> dict[str, pl.DataFrame]:
         """Rows for each output that has any, rejected rows included."""
         rejected = {REJECTED: pl.concat(self.rejects)} if self.rejects else {}
@@ -77,10 +85,7 @@ class Counts:
 
     def add_outcome(self, outcome: Outcome) -> None:
         self.rejected += outcome.dropped
-        if outcome.late:
-            # Timers' rows have no number of their own.
-            order = pl.concat(outcome.late)
-            self.late += order.filter(order != NEVER).n_unique() + int((order == NEVER).sum())
+        self.late += outcome.late_rows
         self.by_output.update({name: rows.height for name, rows in outcome.rows.items()})
 
     def __str__(self) -> str:
