@@ -11,6 +11,7 @@ from wakeline.core.rejects import REJECTS, all_rejects
 from wakeline.core.schema import Schema, conform
 from wakeline.engine.intake.position import cursor_at
 from wakeline.engine.intake.reading import Haul
+from wakeline.engine.intake.writer import SCHEMA
 from wakeline.store.feed_log import GONE, REJECTED, FeedLog, Mark
 
 
@@ -69,6 +70,11 @@ class LogStream(Stream):
     @property
     def cursor(self) -> JsonValue:
         return cursor_at(self._log, self._taken)
+
+    @property
+    def derived(self) -> tuple[str, JsonValue]:
+        """Which log this is, and what a `FeedReader` saved of the rows in it."""
+        return str(self._log.identity), self._log.note(SCHEMA)
 
     def committed(self) -> None:
         self.done = self._taken
