@@ -8,6 +8,7 @@ from typing import Literal, Self
 import polars as pl
 
 from wakeline.core import columns
+from wakeline.core.conversions import as_number, note_conversion
 from wakeline.core.errors import ConfigError, NoSuchFieldError, suggest
 from wakeline.core.frames import frame_of
 
@@ -43,6 +44,11 @@ class Schema:
     keys: KeyFields = field(default_factory=KeyFields)
     # Fields that a step added, as opposed to the user's own.
     computed: frozenset[str] = frozenset()
+    # Fields whose type a feed's rows gave, and later ones may widen. Steps convert their values.
+    derived: frozenset[str] = frozenset()
+    # Fields whose values were sent in several types, and are written as they came: whole numbers
+    # among floats, and numbers or truth values among text.
+    mixed: frozenset[str] = frozenset()
 
     @property
     def fields(self) -> dict[str, pl.DataType]:
@@ -70,6 +76,15 @@ class Schema:
         if not ((kind := self.type_of(name)).is_numeric() or kind == pl.Null):
             raise ConfigError(f"'{name}' is {type_name(kind)}, not a number.")
 
+    def numbers(self, name: str) -> pl.Expr:
+        """A field that a user named, as floats."""
+        kind = self.type_of(name)
+        if name in self.derived and not (kind.is_numeric() or kind == pl.Null):
+            note_conversion(name, "a number", as_number)
+            return as_number(pl.col(name))
+        self.check_number(name)
+        return pl.col(name).cast(pl.Float64)
+
     def with_columns(self, added: Mapping[str, pl.DataType]) -> Self:
         return replace(self, columns={**self.columns, **added})
 
@@ -86,6 +101,9 @@ class Schema:
         def every(parts: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(names[part] for part in parts) if set(parts) <= set(names) else ()
 
+        def among(marked: frozenset[str]) -> frozenset[str]:
+            return frozenset(names[name] for name in marked if name in names)
+
         old = self.keys
         keys = KeyFields(
             track=every(old.track),
@@ -101,8 +119,22 @@ class Schema:
         return type(self)(
             {new: self.columns[name] for name, new in names.items()},
             keys,
-            frozenset(names[name] for name in self.computed if name in names),
+            among(self.computed),
+            among(self.derived),
+            among(self.mixed),
         )
+
+    def inheriting(self, other: "Schema", names: Mapping[str, str] | None = None) -> Self:
+        """With fields that hold the values of another's, by default under the same names."""
+        if not (other.derived or other.mixed):
+            return self
+
+        def own(marked: frozenset[str]) -> set[str]:
+            found = marked if names is None else {names[name] for name in marked if name in names}
+            return self.columns.keys() & found
+
+        derived, mixed = self.derived | own(other.derived), self.mixed | own(other.mixed)
+        return replace(self, derived=derived, mixed=mixed)
 
     def empty(self) -> pl.DataFrame:
         return self._no_rows.clone()
@@ -121,6 +153,17 @@ def type_name(kind: pl.DataType) -> str:
     if isinstance(kind, pl.Datetime):
         return "time"
     return {"String": "text", "Boolean": "bool"}.get(str(kind), kind.base_type().__name__.lower())
+
+
+def common_type(kinds: Iterable[pl.DataType]) -> pl.DataType | None:
+    """The narrowest type that holds values of all these, unless some are lists or bytes."""
+    distinct = {kind for kind in kinds if kind != pl.Null} or {pl.Null()}
+    if len(distinct) == 1:
+        return distinct.pop()
+    if all(kind.is_numeric() for kind in distinct):
+        return pl.Int64() if all(kind.is_integer() for kind in distinct) else pl.Float64()
+    is_plain = not any(kind.is_nested() or kind in (pl.Binary, pl.Duration) for kind in distinct)
+    return pl.String() if is_plain else None
 
 
 def as_text(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
@@ -149,9 +192,18 @@ def conform(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> pl.DataFram
     if rows.columns == list(kinds) and rows.dtypes == list(kinds.values()):
         return rows
     return frame_of(
-        rows[name].cast(kind) if name in rows else pl.Series(name, dtype=kind).clear(rows.height)
+        _cast(rows[name], kind) if name in rows else pl.Series(name, dtype=kind).clear(rows.height)
         for name, kind in kinds.items()
     )
+
+
+def _cast(column: pl.Series, kind: pl.DataType) -> pl.Series:
+    """When a field widens to text, 70.0 must still equal the `70` that comes next."""
+    if (has := column.dtype) == kind:
+        return column
+    if kind == pl.String and (has.is_float() or has == pl.Datetime):
+        return pl.select(as_text(pl.lit(column), has).alias(column.name)).to_series()
+    return column.cast(kind)
 
 
 def fitted(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> pl.DataFrame:

@@ -1,15 +1,18 @@
-"""Keeps a running analytic going while a feed shows its fields bit by bit."""
+"""Keeps a running analytic going while a feed shows its fields and their types bit by bit."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from wakeline.core.alarms import Troubles
+from wakeline.core.conversions import noting_conversions
 from wakeline.core.errors import ConfigError, NoSuchFieldError
 from wakeline.core.schema import Schema
 from wakeline.engine.graph import Graph
+from wakeline.engine.unfit_values import UnfitValues
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,17 @@ class GainedFields:
         self._seen: dict[str, list[str]] = self.saved.setdefault("seen", {})
         self._renamed: dict[str, dict[str, str]] = self.saved["renamed"]
         self._awaited: dict[str, list[str]] = self.saved["awaited"]
-        self.troubles: Troubles = {}
+        self._missing: Troubles = {}
+        self._unfit = UnfitValues()
+        self._built_for: Mapping[str, Schema] | None = None
+
+    @property
+    def troubles(self) -> Troubles:
+        return {**self._missing, **self._unfit.troubles}
+
+    def see(self, passed: Mapping[str, pl.DataFrame]) -> None:
+        """The rows that have just left each input and step."""
+        self._unfit.see(passed)
 
     def schemas(self, sent: Mapping[str, Schema]) -> dict[str, Schema]:
         schemas = {}
@@ -32,7 +45,8 @@ class GainedFields:
             renamed = self._renamed.get(feed, {})
             awaited = [name for name in self._awaited.get(feed, ()) if name not in schema.columns]
             schema = schema.renamed({name: renamed.get(name, name) for name in schema.columns})
-            schemas[feed] = schema.with_columns(dict.fromkeys(awaited, pl.Null()))
+            schema = schema.with_columns(dict.fromkeys(awaited, pl.Null()))
+            schemas[feed] = replace(schema, derived=schema.derived.union(awaited))
         return schemas
 
     def rows(self, feed: str, sent: pl.DataFrame) -> pl.DataFrame:
@@ -44,27 +58,63 @@ class GainedFields:
         self, make: MakeGraph, sent: Mapping[str, Schema], before: Mapping[str, Schema]
     ) -> Graph:
         """For feeds that have sent their first rows since `before`, or new fields."""
-        first = sent.keys() - before.keys()
-        missing: dict[str, NoSuchFieldError] = {}
-        while True:
-            try:
-                graph = self._with_new_fields(make, sent)
-                break
-            except NoSuchFieldError as error:
-                if not first or error.name in missing:
-                    raise
-                missing[error.name] = error
-                for feed in first:
-                    self._awaited.setdefault(feed, []).append(error.name)
-        for name, cause in missing.items():
-            log.error("No row has had '%s' yet, so it is null for now. %s", name, cause.hint)
+        # A feed's first rows may have been logged while no step ran.
+        unseen = {feed for feed in sent.keys() - self._seen.keys() if sent[feed].derived}
+        with noting_conversions() as noted:
+            graph = self._awaiting_fields(make, sent, sent.keys() - before.keys() | unseen)
+            self._missing = {}
+            if any(self._awaited.get(feed) for feed in sent):
+                self._missing = self._still_missing(make, sent)
+                for cause in self._missing.values() if sent.keys() - before.keys() else ():
+                    log.warning("%s", cause)
+                noted.clear()
+                graph = make(self.schemas(sent))
+        # The same fields may get a graph that was built earlier, which notes nothing.
+        if noted or sent != self._built_for:
+            self._unfit.follow(graph, noted)
+        self._built_for = dict(sent)
         self._seen |= {feed: list(schema.fields) for feed, schema in sent.items()}
         return graph
+
+    def _awaiting_fields(
+        self, make: MakeGraph, sent: Mapping[str, Schema], first: Set[str]
+    ) -> Graph:
+        """A field that the `first` feeds are taken to have is null until they send it."""
+        tried = set()
+        while True:
+            try:
+                return self._with_new_fields(make, sent)
+            except NoSuchFieldError as error:
+                if not first or error.name in tried:
+                    raise
+                tried.add(error.name)
+                for feed in first:
+                    self._awaited.setdefault(feed, []).append(error.name)
+
+    def _still_missing(self, make: MakeGraph, sent: Mapping[str, Schema]) -> Troubles:
+        """Stop waiting for each field that has come, or that no step or output lacks."""
+        causes: dict[str, list[str]] = {}
+        for feed, schema in sent.items():
+            for name in list(self._awaited.get(feed, ())):
+                awaited = self._awaited[feed]
+                self._awaited[feed] = [each for each in awaited if each != name]
+                if name in schema.columns:
+                    continue
+                try:
+                    make(self.schemas(sent))
+                except ConfigError as error:
+                    self._awaited[feed] = awaited
+                    cause = f"No row has had '{name}' yet, so it is null for now. {error.hint}"
+                    item = str(error.key[1]) if len(error.key) > 1 else feed
+                    causes.setdefault(item, []).append(cause.strip())
+        return {("field_missing", item): " ".join(each) for item, each in causes.items()}
 
     def _with_new_fields(self, make: MakeGraph, sent: Mapping[str, Schema]) -> Graph:
         """Each new field that a step or output would refuse is named after its feed."""
         try:
             return make(self.schemas(sent))
+        except NoSuchFieldError:
+            raise
         except ConfigError:
             gained = [
                 (feed, name)
@@ -79,6 +129,8 @@ class GainedFields:
             so_far = {f: s.without(n for of, n in later if of == f) for f, s in sent.items()}
             try:
                 make(self.schemas(so_far))
+            except NoSuchFieldError:
+                continue
             except ConfigError as error:
                 self._rename(feed, name, sent[feed], error)
         return make(self.schemas(sent))

@@ -8,12 +8,22 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from wakeline.core.conversions import as_number
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.core.instants import instant
 from wakeline.core.units import SECOND
 from wakeline.expr import times
 from wakeline.expr.signatures import fixed
-from wakeline.expr.values import WHOLE_NUMBERS, Kind, Value, coerce, constant, finite, once
+from wakeline.expr.values import (
+    WHOLE_NUMBERS,
+    Kind,
+    Value,
+    coerce,
+    constant,
+    finite,
+    is_derived_text,
+    once,
+)
 
 Floats = NDArray[np.float64]
 
@@ -48,6 +58,10 @@ def to_seconds(microseconds: pl.Expr) -> pl.Expr:
 def add_or_subtract(sign: str, left: Value, right: Value | None = None) -> Value:
     if right is None:
         return combine(sign, constant(0, Kind.INT), left)
+    if sign == "-" and is_derived_text(left) and is_derived_text(right):
+        return once(_difference_as_sent, left, right)
+    if left.derived or right.derived:
+        left, right = _operand(left, right, sign), _operand(right, left, sign)
     kinds = {left.kind, right.kind}
     has_interval = Kind.SECONDS in kinds or Kind.MONTHS in kinds
     if has_interval and Kind.NULL in kinds:
@@ -72,6 +86,26 @@ def add_or_subtract(sign: str, left: Value, right: Value | None = None) -> Value
         span = times.to_microseconds(coerce(right, Kind.SECONDS, sign).expr)
         moved = _OPERATIONS[sign](time.dt.epoch("us"), span)
     return Value(instant(moved), Kind.TIME)
+
+
+def _difference_as_sent(left: Value, right: Value) -> Value:
+    """Of two numbers, or of two times."""
+    end, start = (times.parse_times(each.expr).dt.epoch("us") for each in (left, right))
+    numbers = finite(as_number(left.expr) - as_number(right.expr))
+    return Value(pl.coalesce(numbers, to_seconds(end - start)), Kind.FLOAT)
+
+
+def _operand(value: Value, other: Value, sign: str) -> Value:
+    """A value of a derived kind, as one that can be added to another or taken from it."""
+    if not value.derived or value.kind in (Kind.NULL, Kind.OTHER, Kind.SECONDS):
+        return value
+    if other.kind is Kind.MONTHS or (other.kind is Kind.TIME and sign == "-"):
+        return coerce(value, Kind.TIME, sign)
+    if other.kind in (Kind.SECONDS, Kind.NULL):
+        return value
+    if other.kind is Kind.TIME:
+        return coerce(value, Kind.SECONDS, sign)
+    return value if value.kind in WHOLE_NUMBERS else coerce(value, Kind.FLOAT, sign)
 
 
 def combine(sign: str, left: Value, right: Value) -> Value:

@@ -1,12 +1,12 @@
 """CAST. A value that cannot be converted becomes null."""
 
-import polars as pl
+from dataclasses import replace
 
 from wakeline.core.errors import ConfigError
 from wakeline.core.schema import as_text
 from wakeline.expr import times
 from wakeline.expr.arithmetic import to_digits
-from wakeline.expr.values import NUMBERS, Kind, Value, coerce, constant, finite, once
+from wakeline.expr.values import NUMBERS, Kind, Value, coerce, constant, from_text, once
 
 _TARGETS = {
     **dict.fromkeys(("int", "integer", "smallint", "bigint"), Kind.INT),
@@ -14,10 +14,6 @@ _TARGETS = {
     **dict.fromkeys(("text", "string", "char", "varchar"), Kind.TEXT),
     **dict.fromkeys(("timestamp", "timestamptz", "datetime", "date"), Kind.TIME),
     **dict.fromkeys(("bool", "boolean"), Kind.BOOL),
-}
-_TRUTHS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0"), False),
 }
 
 
@@ -29,7 +25,7 @@ def check_type_name(name: str) -> None:
 
 def cast(name: str, value: Value, target: Value, *sizes: Value) -> Value:
     check_type_name(target.constant)
-    result = convert(value, _TARGETS[target.constant])
+    result = replace(convert(value, _TARGETS[target.constant]), derived=frozenset())
     if target.constant == "date":
         return Value(times.truncate("day", result.expr), Kind.TIME)
     if target.constant == "decimal" and sizes:
@@ -44,7 +40,7 @@ def convert(value: Value, kind: Kind) -> Value:
     if source is Kind.TEXT and kind is Kind.TIME and value.is_constant:
         return coerce(value, kind, "CAST")
     if source is Kind.TEXT:
-        return Value(_from_text(expr.str.strip_chars(), kind), kind)
+        return Value(from_text(expr, kind), kind)
     if kind is Kind.TEXT and source in (*NUMBERS, Kind.BOOL, Kind.TIME):
         return once(lambda each: Value(as_text(each.expr, source.dtype), kind), value)
     if source is Kind.BOOL and kind in NUMBERS:
@@ -53,15 +49,3 @@ def convert(value: Value, kind: Kind) -> Value:
         return Value(expr != constant(0, source).expr, kind)
     # No other pair converts, and this says what to write instead.
     return coerce(value, kind, "CAST")
-
-
-def _from_text(text: pl.Expr, kind: Kind) -> pl.Expr:
-    if kind is Kind.TIME:
-        return times.parse_times(text)
-    if kind is Kind.BOOL:
-        return text.str.to_lowercase().replace_strict(
-            _TRUTHS, default=None, return_dtype=pl.Boolean
-        )
-    if kind is Kind.INT:
-        return text.str.replace(r"^([-+]?[0-9]+)\.[0-9]*$", "${1}").cast(pl.Int64, strict=False)
-    return finite(text.cast(pl.Float64, strict=False))

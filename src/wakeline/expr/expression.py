@@ -10,7 +10,7 @@ from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
 from wakeline.expr.bounds import span_of
 from wakeline.expr.lookups import Lookup, Place, RunTimes
-from wakeline.expr.translate import to_condition, to_value
+from wakeline.expr.translate import derived_from, to_condition, to_value
 from wakeline.expr.tree import Node, as_holding, lookups_in, moves_in
 
 
@@ -50,6 +50,10 @@ class Expression:
     def value(self, schema: Schema, times: RunTimes | None = None) -> pl.Expr:
         """One value for each row."""
         return to_value(self._tree, schema, times)
+
+    def derived_from(self, schema: Schema, times: RunTimes | None = None) -> frozenset[str]:
+        """The fields of `Schema.derived` whose types decide that of the value."""
+        return derived_from(self._tree, schema, times) if schema.derived else frozenset()
 
     def condition(
         self, schema: Schema, holding: bool = False, times: RunTimes | None = None

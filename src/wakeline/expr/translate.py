@@ -25,7 +25,14 @@ def to_value(tree: Node, schema: Schema, times: RunTimes | None) -> pl.Expr:
     value = _Translator(schema, times).translate(tree)
     if value.kind is Kind.MONTHS:
         raise ConfigError("An interval of months can only be added to a time or taken from it.")
+    if value.kind is Kind.NULL and value.derived:
+        # It gets its type when the field comes.
+        return pl.repeat(None, pl.len())
     return _for_each_row(coerce(value, Kind.INT, "") if value.kind is Kind.WIDE_INT else value)
+
+
+def derived_from(tree: Node, schema: Schema, times: RunTimes | None) -> frozenset[str]:
+    return _Translator(schema, times).translate(tree).derived
 
 
 def to_condition(tree: Node, schema: Schema, times: RunTimes | None) -> pl.Expr:
@@ -49,16 +56,20 @@ class _Translator:
                 return _constant(value)
             case Field(name):
                 label = name if name.isidentifier() else f'"{name}"'
-                return read_column(name, type_of(node, self.schema), label)
+                return self._of(name, read_column(name, type_of(node, self.schema), label))
             case Previous(field):
                 dtype = type_of(Field(field), self.schema)
-                return read_column(node.column, dtype, f"prev({field})")
+                return self._of(field, read_column(node.column, dtype, f"prev({field})"))
             case Place():
                 return read_column(node.column, pl.Boolean(), f"the test on {node.fences}")
             case Call(name) if name in CLOCKS:
                 return self._clock(node)
             case Call(name, arguments):
                 return _apply(name, [self.translate(argument) for argument in arguments])
+
+    def _of(self, field: str, value: Value) -> Value:
+        is_derived = field in self.schema.derived
+        return replace(value, derived=frozenset([field])) if is_derived else value
 
     def _clock(self, call: Call) -> Value:
         label = f"{call.name}()"
@@ -87,7 +98,12 @@ def _apply(name: str, arguments: list[Value]) -> Value:
     if max(result.longest, sum(made)) > LONGEST_RESULT:
         raise ConfigError(f"{name} could make text of more than {LONGEST_RESULT:,} characters.")
     result = replace(result, label=f"{name}(...)" if name in FUNCTIONS else f"(... {name} ...)")
+    derived = result.derived
+    if name in ("+", "-") or result.kind is Kind.NULL:
+        # A sum is a number, a time or an interval, as its terms are.
+        derived = derived.union(*(each.derived for each in arguments))
     if result.kind is Kind.NULL:
-        return constant(None, Kind.NULL, result.label)
-    reads_no_row = all(each.is_constant for each in arguments)
-    return fold(result) if reads_no_row and not result.is_constant else result
+        result = constant(None, Kind.NULL, result.label)
+    elif all(each.is_constant for each in arguments) and not result.is_constant:
+        result = fold(result)
+    return replace(result, derived=derived)

@@ -9,7 +9,9 @@ from typing import Any
 import polars as pl
 
 from wakeline.core.columns import INSTANT
+from wakeline.core.conversions import as_number, note_conversion
 from wakeline.core.errors import ConfigError
+from wakeline.core.schema import as_text
 from wakeline.expr.times import parse_times
 
 # What a field's text is taken to measure when judging how long a result could grow.
@@ -41,6 +43,11 @@ class Kind(Enum):
 NUMBERS = (Kind.INT, Kind.WIDE_INT, Kind.FLOAT, Kind.SECONDS)
 WHOLE_NUMBERS = (Kind.INT, Kind.WIDE_INT)
 
+_TRUTHS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0"), False),
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -54,6 +61,9 @@ class Value:
     # A field or a constant costs little to mention twice.
     is_plain: bool = False
     longest: float = USUAL_LENGTH
+    # The fields with derived types that its kind follows from. The next row may change that kind,
+    # so it is converted to whichever is needed.
+    derived: frozenset[str] = frozenset()
 
 
 def constant(value: Any, kind: Kind, label: str = "the value") -> Value:
@@ -84,10 +94,38 @@ def coerce(value: Value, kind: Kind, user: str) -> Value:
         return fold(cast) if value.is_constant else cast
     if (value.kind, kind) == (Kind.TEXT, Kind.TIME) and value.is_constant:
         return _written_time(value)
+    if value.derived and not {value.kind, kind} & {Kind.OTHER, Kind.MONTHS}:
+        return _converted(value, kind)
     raise ConfigError(
         f"{user} needs {kind.noun}, but {value.label} is {value.kind.noun}.",
         hint=_conversion_hint(value, kind),
     )
+
+
+def from_text(text: pl.Expr, kind: Kind) -> pl.Expr:
+    if kind is Kind.TIME:
+        return parse_times(text)
+    text = text.str.strip_chars()
+    if kind is Kind.BOOL:
+        return text.str.to_lowercase().replace_strict(
+            _TRUTHS, default=None, return_dtype=pl.Boolean
+        )
+    if kind in WHOLE_NUMBERS:
+        return text.str.replace(r"^([-+]?[0-9]+)\.[0-9]*$", "${1}").cast(kind.dtype, strict=False)
+    return as_number(text)
+
+
+def _converted(value: Value, kind: Kind) -> Value:
+    """By way of its text, so that a row gives the same before and after its field widens."""
+    source = value.kind
+    text = value
+    if source is not Kind.TEXT:
+        text = once(lambda each: Value(as_text(each.expr, source.dtype), Kind.TEXT), value)
+    if kind is Kind.TEXT:
+        return replace(text, label=value.label)
+    for field in sorted(value.derived):
+        note_conversion(field, kind.noun, lambda each: from_text(each.cast(pl.String), kind))
+    return Value(from_text(text.expr, kind), kind, value.label)
 
 
 def _written_time(text: Value) -> Value:
@@ -100,6 +138,8 @@ def _written_time(text: Value) -> Value:
 
 def unify(values: Sequence[Value], verb: str) -> list[Value]:
     """Bring values to one kind, so that they can be compared or stand in for each other."""
+    if any(value.derived for value in values):
+        values = _as_the_others(values)
     leader = next((value for value in values if value.kind is Kind.TIME), values[0])
     for value in values:
         kinds = {leader.kind, value.kind}
@@ -115,6 +155,35 @@ def unify(values: Sequence[Value], verb: str) -> list[Value]:
         ):
             raise _mismatch(leader, value, verb)
     return [coerce(value, leader.kind, verb) for value in values]
+
+
+def _as_the_others(values: Sequence[Value]) -> list[Value]:
+    """Values of derived kinds take that of the others, or else one that they can all have."""
+    known = [value for value in values if value.kind is not Kind.NULL]
+    kinds = {value.kind for value in known}
+    if len(kinds) < 2 or kinds <= {*NUMBERS} or kinds & {Kind.OTHER, Kind.MONTHS}:
+        return list(values)
+    fixed = [value for value in known if not value.derived]
+    wanted = {value.kind for value in fixed} or kinds - {Kind.TEXT}
+    if Kind.TIME in kinds and all(each.kind is Kind.TEXT and is_time(each) for each in fixed):
+        wanted = {Kind.TIME}
+    kind = next((each for each in (Kind.TIME, Kind.TEXT) if each in wanted), Kind.FLOAT)
+    kind = Kind.BOOL if wanted == {Kind.BOOL} else kind
+
+    def is_fit(value: Value) -> bool:
+        return value.kind is Kind.NULL or (kind is Kind.FLOAT and value.kind in NUMBERS)
+
+    return [v if not v.derived or is_fit(v) else coerce(v, kind, "") for v in values]
+
+
+def is_time(text: Value) -> bool:
+    """Whether it is a constant that spells one."""
+    return text.is_constant and pl.select(parse_times(text.expr)).item() is not None
+
+
+def is_derived_text(value: Value) -> bool:
+    """Whether it may hold numbers, or anything else."""
+    return bool(value.derived) and value.kind is Kind.TEXT
 
 
 def _mismatch(first: Value, second: Value, verb: str) -> ConfigError:
@@ -167,4 +236,4 @@ def once(build: Callable[..., Value], *values: Value) -> Value:
         return rows.with_columns(result=inner.expr)["result"]
 
     expr = pl.map_batches([*varying.values()], evaluate, inner.kind.dtype, is_elementwise=True)
-    return Value(expr, inner.kind, longest=inner.longest)
+    return Value(expr, inner.kind, longest=inner.longest, derived=inner.derived)

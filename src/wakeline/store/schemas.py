@@ -20,7 +20,8 @@ class StoredSchema:
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
-        roles = json.dumps([asdict(schema.keys), sorted(schema.computed)])
+        marks = [sorted(schema.derived), sorted(schema.mixed)]
+        roles = json.dumps([asdict(schema.keys), sorted(schema.computed), *marks * any(marks)])
         ((_, no_rows),) = to_blobs(schema.empty())
         digest = hashlib.blake2b(roles.encode() + no_rows, digest_size=12).hexdigest()
         return cls(schema, digest, roles, no_rows)
@@ -29,9 +30,9 @@ class StoredSchema:
     def load(cls, database: Database, digest: str) -> Self:
         query = "SELECT json, arrow FROM schemas WHERE digest = ?"
         ((roles, no_rows),) = database.run(query, digest)
-        keys, computed = json.loads(roles)
+        keys, *marks = json.loads(roles)
         keys = {key: tuple(each) if isinstance(each, list) else each for key, each in keys.items()}
-        schema = Schema(dict(from_blob(no_rows).schema), KeyFields(**keys), frozenset(computed))
+        schema = Schema(dict(from_blob(no_rows).schema), KeyFields(**keys), *map(frozenset, marks))
         return cls(schema, digest, roles, no_rows)
 
     def save(self, database: Database) -> None:

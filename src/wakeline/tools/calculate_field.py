@@ -52,8 +52,14 @@ class CalculateField(ReferringTool):
                 check_name(name)
                 value = expression.value(looked_up, times=run_times(context)).alias(name)
                 kind = looked_up.empty().with_columns(value).schema[name]
+                origins = expression.derived_from(looked_up, run_times(context))
                 schema = replace(
-                    schema.with_columns({name: kind}), computed=schema.computed - {name}
+                    schema.with_columns({name: kind}),
+                    computed=schema.computed - {name},
+                    derived=schema.derived | {name} if origins else schema.derived - {name},
+                    mixed=schema.mixed | {name}
+                    if origins & schema.mixed
+                    else schema.mixed - {name},
                 )
                 operators += [*lookups, _setter(schema, name, value)]
         return operators

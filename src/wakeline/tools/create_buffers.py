@@ -56,7 +56,7 @@ class CreateBuffers(Tool):
                 return pl.lit(parse_distance(text))
             except ValueError as error:
                 raise ConfigError(str(error)) from None
-        schema.check_number(name or text)
+        sizes = schema.numbers(name or text)
         if unit not in METRES:
             raise ConfigError(f"'{unit}' is not a unit.", hint=f"Choose from: {', '.join(METRES)}.")
-        return pl.col(name).cast(pl.Float64) * METRES[unit]
+        return sizes * METRES[unit]

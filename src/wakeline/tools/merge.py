@@ -7,7 +7,7 @@ from pydantic import Field
 from wakeline.core.columns import ID, TIME, TRACK
 from wakeline.core.errors import ConfigError
 from wakeline.core.operators import MergeOperator, Operator
-from wakeline.core.schema import KeyFields, Schema, type_name
+from wakeline.core.schema import KeyFields, Schema, common_type, type_name
 from wakeline.core.tool import Context, Tool
 
 
@@ -15,7 +15,7 @@ class Merge(Tool):
     """Makes one stream of several, in order of arrival, or of time in a batch analytic.
 
     A field that an input lacks is null on its rows. Rows with the same track id are one track,
-    whichever input they came from.
+    whichever input they came from. A field whose type differs gets one that holds all its values.
 
     ```yaml
     fleet: {tool: merge, from: [vans, trucks]}
@@ -46,16 +46,22 @@ class Merge(Tool):
             shared |= {"x": None, "y": None, "geometry": None}
         own = {name for schema in schemas for name in schema.fields.keys() - schema.computed}
         computed = frozenset(name for schema in schemas for name in schema.computed) - own
-        return [MergeOperator(Schema(columns, KeyFields(**shared), computed).without(partial))]
+        differing = frozenset(
+            name
+            for schema in schemas
+            for name, kind in schema.fields.items()
+            if kind not in (columns[name], pl.Null)
+        )
+        derived = differing.union(*(schema.derived for schema in schemas))
+        mixed = differing.union(*(schema.mixed for schema in schemas))
+        merged = Schema(columns, KeyFields(**shared), computed, derived, mixed)
+        return [MergeOperator(merged.without(partial))]
 
 
 def _common_type(name: str, inputs: Mapping[str, Schema]) -> pl.DataType:
     kinds = {origin: each.columns[name] for origin, each in inputs.items() if name in each.columns}
-    distinct = {kind for kind in kinds.values() if kind != pl.Null} or {pl.Null()}
-    if len(distinct) == 1:
-        return distinct.pop()
-    if all(kind.is_numeric() for kind in distinct):
-        return pl.Int64() if all(kind.is_integer() for kind in distinct) else pl.Float64()
+    if (common := common_type(kinds.values())) is not None:
+        return common
     found = ", ".join(f"{type_name(kind)} in '{origin}'" for origin, kind in kinds.items())
     raise ConfigError(
         f"The field '{name}' is {found}.",

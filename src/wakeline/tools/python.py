@@ -64,7 +64,7 @@ class Python(Tool):
             )
         hidden = {name: kind for name, kind in own.columns.items() if is_hidden(name)}
         kept = own.renamed({name: name for name in own.columns if name in fields or name in hidden})
-        schema = Schema({**fields, **hidden}, kept.keys, kept.computed)
+        schema = Schema({**fields, **hidden}, kept.keys, kept.computed).inheriting(kept)
         rekey = {name: _rekeying(schema, name) for name in fields if name in own.fields}
         keyed = {name: keys for name, keys in rekey.items() if keys != {}}
 

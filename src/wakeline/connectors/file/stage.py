@@ -85,7 +85,7 @@ class Stage:
             "UPDATE parts SET file = ? WHERE end = ? AND start = ? AND id <= ? AND file IS NULL",
             *(number, end, start, last),
         )
-        schema = Schema(dict(self._part(last).schema), _keys(layout))
+        schema = Schema(dict(self._part(last).schema), _keys(layout)).inheriting(self._schema)
         return StagedFile(number, start, schema, [part for part, *_ in parts])
 
     def rows(self, file: StagedFile) -> Iterator[pl.DataFrame]:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
+from wakeline.formats.encoders import mixed
 from wakeline.formats.encoders.encoder import LineEncoder
 from wakeline.formats.encoders.fields import convert, fields_with_wkt
 from wakeline.formats.encoders.values import as_cell
@@ -33,7 +34,7 @@ class Csv(LineEncoder):
 
     def lines(self, rows: pl.DataFrame, columns: Sequence[str] | None = None) -> bytes:
         """With `columns`, as a file with those has them: empty where the rows lack one."""
-        fields = fields_with_wkt(rows, self.schema)
+        fields = mixed.for_cells(fields_with_wkt(rows, self.schema), self.schema)
         if columns and columns != self.columns:
             named = dict(zip(self.columns, fields, strict=True))
             blank = pl.Series(dtype=pl.String).clear(rows.height)

@@ -3,6 +3,7 @@
 import polars as pl
 
 from wakeline.core.schema import Schema
+from wakeline.formats.encoders import mixed
 from wakeline.formats.encoders.encoder import Encoder
 from wakeline.formats.encoders.features import features
 from wakeline.formats.encoders.fields import convert, fields_of
@@ -15,7 +16,9 @@ def geojson_features(rows: pl.DataFrame, schema: Schema) -> bytes:
     properties = convert(pl.DataFrame(fields_of(rows, schema)), as_json_value)
     nowhere = pl.Series(dtype=pl.String).clear(rows.height)
     geometry = to_geojson(rows) if schema.has("position") else nowhere
-    return features('"type":"Feature","properties"', properties, geometry)
+    properties, spelled = mixed.for_json(properties, schema)
+    written = mixed.objects(properties, spelled) if spelled else properties
+    return features('"type":"Feature","properties"', written, geometry)
 
 
 class GeoJson(Encoder):

@@ -5,6 +5,7 @@ from io import BytesIO
 import polars as pl
 
 from wakeline.core.schema import Schema
+from wakeline.formats.encoders import mixed
 from wakeline.formats.encoders.encoder import LineEncoder
 from wakeline.formats.encoders.fields import convert, fields_with_wkt
 from wakeline.formats.encoders.values import as_json_value
@@ -14,8 +15,12 @@ def json_lines(rows: pl.DataFrame, schema: Schema) -> bytes:
     fields = fields_with_wkt(rows, schema)
     if not fields.width:
         return b"{}\n" * rows.height
+    fields, spelled = mixed.for_json(convert(fields, as_json_value), schema)
+    if spelled:
+        lines: str = mixed.objects(fields, spelled).str.join("\n").item()
+        return f"{lines}\n".encode()
     text = BytesIO()
-    convert(fields, as_json_value).write_ndjson(text)
+    fields.write_ndjson(text)
     return text.getvalue()
 
 
