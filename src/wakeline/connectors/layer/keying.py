@@ -88,9 +88,13 @@ class Keying:
         with under("radius"):
             if not self.schema.has("position"):
                 raise ConfigError("These rows have no position to put a radius around.")
-            if radius.field and not (kind := self.schema.type_of(radius.field)).is_numeric():
-                raise ConfigError(f"'{radius.field}' is {type_name(kind)}, and not a number.")
-        size = column(radius.field).cast(pl.Float64) if radius.field else pl.lit(1.0, pl.Float64)
+            size = pl.lit(1.0, pl.Float64)
+            if name := radius.field:
+                if not (
+                    (kind := self.schema.type_of(name)).is_numeric() or name in self.schema.derived
+                ):
+                    raise ConfigError(f"'{name}' is {type_name(kind)}, and not a number.")
+                size = self.schema.numbers(name)
         self._make(RADIUS, pl.when(size >= 0).then(size * radius.metres))
 
     def _settle_id(self, snapshot: Snapshot) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import END_TIME, HIDDEN, ID, RADIUS, SHAPE, TIME, TRACK, X, Y, Z
-from wakeline.core.schema import KeyFields, Schema, as_text, conform, type_name
+from wakeline.core.schema import KeyFields, Schema, as_text, common_type, conform, type_name
 from wakeline.store.layers.query import NUMBER, Geometry
 
 # No other hidden column is stored: they would tell when a row was received.
@@ -59,7 +59,7 @@ def kept(schema: Schema) -> Schema:
     kinds = schema.fields | {name: schema.columns[name] for name in KEYS if name in schema.columns}
     if SHAPE in kinds or RADIUS in kinds:
         kinds |= dict.fromkeys(BOUNDS, pl.Float64())
-    return Schema(kinds | {NUMBER: pl.Int64()}, schema.keys)
+    return Schema(kinds | {NUMBER: pl.Int64()}, schema.keys).inheriting(schema)
 
 
 def file_names(kinds: Mapping[str, pl.DataType]) -> dict[str, str]:
@@ -78,11 +78,16 @@ def file_names(kinds: Mapping[str, pl.DataType]) -> dict[str, str]:
 
 def merged(old: Schema, new: Schema, may_become: Callable[[str, pl.DataType], bool]) -> Schema:
     """A layer's schema once it takes rows of another. Columns keep their places."""
-    kinds = dict(old.columns)
+    kinds, widened = dict(old.columns), set()
     for name, kind in new.columns.items():
         has = kinds.get(name, pl.Null())
         if has == pl.Null or (kind not in (has, pl.Null) and may_become(name, kind)):
             kinds[name] = kind
+        elif name in new.derived and kind != pl.Null and common_type([has, kind]) != has:
+            # A feed's field has outgrown its type. Here a float is too narrow for long numbers.
+            kinds[name] = has if common_type([has, kind]) is None else pl.String()
+        if has not in (kinds[name], pl.Null) and name in new.derived:
+            widened.add(name)
     keys = old.keys
     for key, roles in _KEY_FIELDS.items():
         ours, theirs = ({role: getattr(each.keys, role) for role in roles} for each in (old, new))
@@ -91,7 +96,7 @@ def merged(old: Schema, new: Schema, may_become: Callable[[str, pl.DataType], bo
         elif key in new.columns and ours != theirs:
             # No one field spells this key out in every row.
             keys = replace(keys, **{role: getattr(KeyFields(), role) for role in roles})
-    return Schema(kinds, keys)
+    return Schema(kinds, keys, mixed=frozenset(widened)).inheriting(old).inheriting(new)
 
 
 def fit(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> tuple[pl.DataFrame, pl.Series]:

@@ -37,18 +37,23 @@ class Limit(NamedTuple):
         return pl.all_horizontal(tests)
 
     def may_meet(self, part: Part) -> bool:
-        if not (ends := part.range_of(self.name)):
+        if not (ends := self._range_in(part)):
             return part.nulls_in(self.name) < part.rows
         return (self.least is None or self.least <= ends[1]) and (
             self.most is None or ends[0] <= self.most
         )
 
     def covers(self, part: Part) -> bool:
-        if not (ends := part.range_of(self.name)) or part.nulls_in(self.name):
+        if not (ends := self._range_in(part)) or part.nulls_in(self.name):
             return False
         return (self.least is None or self.least <= ends[0]) and (
             self.most is None or ends[1] <= self.most
         )
+
+    def _range_in(self, part: Part) -> tuple[Any, Any] | None:
+        """The range of a file from before the column became text says nothing of text."""
+        ends, is_text = part.range_of(self.name), str in (type(self.least), type(self.most))
+        return ends if ends and isinstance(ends[0], str) == is_text else None
 
 
 def conjuncts(condition: pl.Expr) -> Iterator[pl.Expr]:

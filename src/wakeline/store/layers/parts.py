@@ -14,7 +14,7 @@ import orjson
 import polars as pl
 
 from wakeline.core.columns import INSTANT, TRACK, X
-from wakeline.core.schema import conform
+from wakeline.core.schema import as_text, conform
 from wakeline.core.syncing import sync_file
 from wakeline.store.layers.columns import column, edges, file_names
 from wakeline.store.layers.query import NUMBER, Box
@@ -23,6 +23,8 @@ MOST_ROWS = 1_000_000
 _MOST_BYTES = 128 * 2**20
 _ROW_GROUP = 8_192
 _LONGEST_TEXT_KNOWN = 200
+# Types that a cast would spell otherwise than later rows do, once their column is text.
+_SPELLED_AS_TEXT = {str(kind): kind for kind in (pl.Float64(), INSTANT)}
 
 
 def weight_of(rows: pl.DataFrame) -> float:
@@ -121,7 +123,9 @@ class Part:
             if name not in self.layout:
                 changes.append(pl.lit(None, kind).alias(name))
             elif self.layout[name][1] != str(kind):
-                changes.append(column(name).cast(kind))
+                was = _SPELLED_AS_TEXT.get(self.layout[name][1]) if kind == pl.String else None
+                value = column(name).cast(kind) if was is None else as_text(column(name), was)
+                changes.append(value.alias(name))
         return rows.with_columns(changes) if changes else rows
 
 

@@ -41,7 +41,7 @@ class NewRows:
         if START in added:
             keys = replace(keys, time=(prefix + START,), end_time=(prefix + END,))
             carried = {**carried, TIME: pl.Int64(), END_TIME: pl.Int64()}
-        self._results = Results(Schema(carried, keys), added, prefix)
+        self._results = Results(Schema(carried, keys).inheriting(own), added, prefix)
         hidden_last = sorted(self._results.schema.columns.items(), key=lambda c: is_hidden(c[0]))
         self.schema = replace(self._results.schema, columns=dict(hidden_last))
 
