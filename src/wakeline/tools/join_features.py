@@ -111,7 +111,8 @@ class JoinFeatures(ComputingTool, ReferringTool):
             values = {new: other.rows[old].gather(pairs["other"]) for old, new in names.items()}
             return results.add(rows.gather(pairs["row"]), values)
 
-        return results.schema, finish
+        joined = {old: self.prefix + new for old, new in names.items()}
+        return results.schema.inheriting(other.schema, joined), finish
 
     def _summary(self, own: Schema, other: ReferenceRows) -> tuple[Schema, Finish]:
         summary = Summary(self.summarize or {}, other.schema)
@@ -132,4 +133,8 @@ class JoinFeatures(ComputingTool, ReferringTool):
             rows = results.add(rows, found.to_dict())
             return rows if self.keep == "all" else rows.filter(found["join_count"] > 0)
 
-        return results.schema, finish
+        schema = results.schema
+        for end in ("min", "max"):
+            ends = {name: f"{self.prefix}{end}_{name}" for name in self.summarize or ()}
+            schema = schema.inheriting(other.schema, ends)
+        return schema, finish
