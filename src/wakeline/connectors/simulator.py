@@ -5,6 +5,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field, JsonValue
 
+from wakeline.core.clock import SMALL_STEP
 from wakeline.core.columns import INSTANT
 from wakeline.core.connector import GeneratedFeed, Stream, Table
 from wakeline.core.kernel import Floats, Ints
@@ -114,6 +115,9 @@ class _Fleet(Stream):
 
     def take(self, now: int) -> Table | None:
         feed = self._feed
+        if self._last > now + SMALL_STEP:
+            # The clock has taken a step back.
+            self._last, self._is_running = -NEVER, False
         if not self._is_running:
             # Nobody was listening while the analytic was stopped.
             self._last = max(self._last, now - now % feed.every - feed.every)

@@ -2,13 +2,13 @@
 
 import math
 import re
-import time
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
+from wakeline.core.clock import wall_time as wall_time
 from wakeline.core.errors import suggest
 
 # Inside the engine, every time and duration is a whole number of microseconds.
@@ -103,10 +103,6 @@ Speed = Annotated[float, BeforeValidator(parse_speed), _written_as("speed")]
 def quantity(text: str) -> Any:
     """An option's default as a user writes it, which is how the reference shows it."""
     return text
-
-
-def wall_time() -> int:
-    return time.time_ns() // 1_000
 
 
 def to_instant(moment: datetime) -> int:

@@ -59,6 +59,9 @@ class Inflow(ABC):
     def take(self, until: int, outcome: Outcome, counts: Counts) -> Arrivals:
         """Some or all of what arrived by `until`. Never waits, and the clock never falls."""
 
+    def take_up(self, store: Checkpoints) -> None:  # noqa: B027
+        """Go on from the saved clock."""
+
     def save(self, store: Checkpoints) -> None:  # noqa: B027
         """Note, inside the step's transaction, that all rows taken are dealt with."""
 
@@ -128,10 +131,14 @@ class Streams(Inflow):
         down_times: Mapping[str, DownTimes] | None = None,
     ) -> None:
         self._streams, self._clock, self._down_times = streams, clock, down_times or {}
-        self._early = {name: EarlyRows(name, max_future[name], store) for name in streams}
-        self._now = saved_clock(store).get("now", BEGINNING)
+        self._max_future = max_future
         self._down: list[str] = []
         self._has_taken = False
+        self.take_up(store)
+
+    def take_up(self, store: Checkpoints) -> None:
+        self._early = {n: EarlyRows(n, self._max_future[n], store) for n in self._streams}
+        self._now: int = saved_clock(store).get("now", BEGINNING)
 
     @property
     def schemas(self) -> dict[str, Schema]:
@@ -158,10 +165,7 @@ class Streams(Inflow):
         until = min([until, *(change for _, change in states.values() if change is not None)])
         # A timer must not fire while the row that would cancel it waits in a log.
         waiting = [each.horizon(until) for each in self._streams.values()]
-        before, until = (
-            self._now,
-            min((each for each in waiting if each is not None), default=until),
-        )
+        before, until = self._now, min([until, *(each for each in waiting if each is not None)])
         self._now, self._down = max(before, until), []
         arrivals = Arrivals(self._now, {})
         for name, stream in self._streams.items():
@@ -193,9 +197,10 @@ class Streams(Inflow):
         """A row that was still on its way to the log reaches the steps a moment late."""
         if RECEIVED not in rows:
             rows = with_series(rows, repeated(RECEIVED, self._now, rows.height))
-        received = rows[RECEIVED].cast(pl.Int64)
-        now = pl.Series(NOW, np.maximum(received.to_numpy(), before))
-        return with_series(without(rows, RECEIVED), received, now)
+        # One that was logged before the clock went back was received by now at the latest.
+        received = np.minimum(rows[RECEIVED].cast(pl.Int64).to_numpy(), self._now)
+        stamps = pl.Series(RECEIVED, received), pl.Series(NOW, np.maximum(received, before))
+        return with_series(without(rows, RECEIVED), *stamps)
 
     def save(self, store: Checkpoints) -> None:
         for name, stream in self._streams.items():

@@ -7,11 +7,13 @@ from typing import Protocol
 import polars as pl
 
 from wakeline.core.alarms import Trouble, Troubles
+from wakeline.core.clock import offset
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Table
 from wakeline.core.errors import DiskFullError
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER, SECOND, wall_time
+from wakeline.engine.clock_steps import move_state
 from wakeline.engine.flow import Flow
 from wakeline.engine.gained_fields import GainedFields, MakeGraph
 from wakeline.engine.inflow import Inflow, saved_clock
@@ -136,6 +138,16 @@ class LiveRun:
         """So that the time until now counts as silence."""
         if self.now != BEGINNING:
             self._commit(self._uncommitted or Outcome())
+
+    def move_clock(self, step: int) -> None:
+        """Just before the process's clock takes this step."""
+        self.save_clock()
+        move_state(self._store, step, offset() + step)
+        clock = saved_clock(self._store)
+        self.now, self._outages = clock.get("now", BEGINNING), Outages(clock)
+        self._committed_at = 0
+        self._inflow.take_up(self._store)
+        self.rebuild()
 
     def rebuild(self) -> None:
         """Start from the last commit, with the sources and the feeds' fields as they are now."""

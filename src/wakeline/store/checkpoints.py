@@ -1,7 +1,7 @@
 """What a live analytic needs to resume, but for its output queues, which share the database."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from wakeline.core.errors import RunError
 from wakeline.core.folders import STATE, root_of
 from wakeline.store import held_rows, key_set
-from wakeline.store.database import Database, from_blob, to_blobs
+from wakeline.store.database import Database, from_blob, to_blob, to_blobs
 from wakeline.store.notes import KeepsNotes
 
 FORMAT_VERSION = 2
@@ -93,6 +93,17 @@ class Checkpoints(KeepsNotes):
     def drop_oldest(self, name: str, until: int, most: int) -> None:
         oldest = "SELECT number FROM state WHERE name = ? AND number <= ? ORDER BY number LIMIT ?"
         self.database.run(f"DELETE FROM state WHERE number IN ({oldest})", name, until, most)
+
+    def move_times(self, step: int, moved: Callable[[pl.DataFrame], pl.DataFrame]) -> None:
+        """Inside a transaction. `moved` gives a table of state or of held rows with the step."""
+        run = self.database.run
+        run("UPDATE keys SET seen = seen + ?", step)
+        run("UPDATE held SET first = first + ?1, last = last + ?1", step)
+        for table in ("state", "held"):
+            for (number,) in run(f"SELECT number FROM {table}"):
+                ((blob,),) = run(f"SELECT arrow FROM {table} WHERE number = ?", number)
+                blob = to_blob(moved(from_blob(blob)))
+                run(f"UPDATE {table} SET arrow = ? WHERE number = ?", blob, number)
 
     def drop_keys(self, but: list[str]) -> None:
         """Forget the keys of every step but these."""

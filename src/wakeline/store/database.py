@@ -107,12 +107,17 @@ class Database:
 
 def to_blobs(table: pl.DataFrame) -> Sequence[tuple[pl.DataFrame, bytes]]:
     """A table as Arrow, in parts if it is large, each with its rows."""
-    blob = io.BytesIO()
-    table.write_ipc_stream(blob)
-    if blob.tell() <= _MOST_BYTES_A_BLOB or table.height <= 1:
-        return [(table, blob.getvalue())]
+    blob = to_blob(table)
+    if len(blob) <= _MOST_BYTES_A_BLOB or table.height <= 1:
+        return [(table, blob)]
     half = table.height // 2
     return [*to_blobs(table[:half]), *to_blobs(table[half:])]
+
+
+def to_blob(table: pl.DataFrame) -> bytes:
+    blob = io.BytesIO()
+    table.write_ipc_stream(blob)
+    return blob.getvalue()
 
 
 def from_blob(blob: bytes) -> pl.DataFrame:

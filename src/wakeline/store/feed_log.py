@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from wakeline.core.clock import SMALL_STEP, wall_time
+from wakeline.core.units import NEVER
 from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
 from wakeline.store.notes import KeepsNotes
@@ -91,18 +93,24 @@ class FeedLog(KeepsNotes):
     def mark_at(self, entry: int) -> Mark:
         return self._last_mark("WHERE number <= ?", entry) or self.trimmed()
 
+    def receipt_time(self, *, is_apart: bool = False) -> int:
+        """For the next entry. It is not before the last, unless the clock has taken a step back."""
+        now, least = wall_time(), self.end.received + is_apart
+        return least if 0 < least - now <= SMALL_STEP else now
+
     def received_by(self, time: int) -> Mark:
         return self._last_mark("WHERE received <= ?", time) or self.trimmed()
 
-    def next_batch(self, after: Mark, until: int) -> Mark | None:
-        """The end of the entries that were received by `until`, up to a batch's size."""
+    def next_batch(self, after: Mark, until: int, ahead: int = NEVER) -> Mark | None:
+        """The end of the entries that were received by `until`, up to a batch's size. Those
+        dated after `ahead` count too: they are from before the clock went back."""
         if self._is_writer and after.entry >= self.end.entry:
             return None
         query = f"SELECT {_MARK} FROM entries WHERE number > ? ORDER BY number LIMIT ?"
         batch = None
         for mark in map(Mark._make, self.database.run(query, after.entry, _BATCH_ENTRIES)):
             is_full = mark.rows - after.rows > BATCH_ROWS or mark.size - after.size > _BATCH_BYTES
-            if mark.received > until or (batch and is_full):
+            if until < mark.received <= ahead or (batch and is_full):
                 break
             batch = mark
         return batch

@@ -19,6 +19,7 @@ from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
 from wakeline.core.receiving import Inbox
 from wakeline.core.schedule import Schedule
 from wakeline.core.units import wall_time
+from wakeline.engine.clock_steps import ClockKeeper
 from wakeline.store.checkpoints import state_folder
 from wakeline.store.layers import Layers
 from wakeline.workspace.chores import Chores
@@ -51,6 +52,8 @@ class Workspace:
         state = self.root / STATE
         with ExitStack() as held:
             held.enter_context(_only_server(root))
+            self._clock = held.enter_context(closing(ClockKeeper(state)))
+            self.alarms = Alarms()
             self.secrets, self.layers = Secrets(self.root), Layers(self.root / LAYERS)
             self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
             self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
@@ -250,10 +253,19 @@ class Workspace:
         # A file that is still being written is left alone until it has been still for a moment.
         before, self._seen = self._seen, stamps_of(self.root)
         with self._lock:
+            if step := self._clock.review(self.alarms):
+                self._follow_clock(step)
             if self._seen == before and self._seen != self._items.stamps:
                 with self._chores.apart(self.reload):
                     self.reload()
             self._supervisor.tend()
+
+    def _follow_clock(self, step: int) -> None:
+        """A process keeps the clock that it started with, so live analytics start again."""
+        self._clock.follow(step)
+        for keeper in self._items.analytics.values():
+            for attempt in filter(None, (keeper.trial, keeper.live)):
+                attempt.process.stop()
 
     def _repeat(self, chore: Callable[[], None], called: Event, every_s: float) -> None:
         while not self._closing.is_set():

@@ -18,11 +18,13 @@ from wakeline.analytic.runs.signals import stop_on_signal
 from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
+from wakeline.core.connector import Recording
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import DiskFullError, RunError
 from wakeline.core.receiving import OverloadedError
 from wakeline.core.units import SECOND, to_datetime
 from wakeline.engine.batch import Progress
+from wakeline.engine.clock_steps import ClockKeeper, catch_up_with_clock
 from wakeline.engine.delivery import ALARM_SCHEMA, Outbox
 from wakeline.engine.inflow import saved_clock
 from wakeline.engine.intake import LoggedStream
@@ -49,7 +51,9 @@ def run_until_stopped(setup: Setup, *, fresh: bool, host: str, port: int | None)
             # Only an analytic that can start may throw its state away.
             plan.graph(plan.feed_schemas())
             store.start_afresh()
-        run = Running(setup, plan, store, stack)
+        kept_in = None if setup.is_dry_run else setup.folder
+        clock = stack.enter_context(closing(ClockKeeper(kept_in)))
+        run = Running(setup, plan, store, stack, clock=clock)
         with stop_on_signal() as stop:
             run.start()
             run.listen(host, port)
@@ -90,7 +94,12 @@ class Running:
         stack: ExitStack,
         lent: Lent | None = None,
         watcher: Watcher | None = None,
+        clock: ClockKeeper | None = None,
     ) -> None:
+        """With no `clock`, a server keeps the time, and starts the analytic again after a step."""
+        self._clock = clock
+        if not any(isinstance(feed, Recording) for feed in setup.definition.feeds.values()):
+            catch_up_with_clock(store)
         self._setup, self._plan, self._lent = setup, plan, lent or Lent()
         self.alarms, self.wake = Alarms(), Event()
         outputs = {**setup.outputs, REJECTED: RejectedOutput(rows=setup.rejected)}
@@ -184,6 +193,10 @@ class Running:
         return self.live.counts
 
     def _do_chores(self) -> None:
+        if self._clock and (step := self._clock.review(self.alarms)):
+            if self._inflow.is_real_time:
+                self.live.move_clock(step)
+            self._clock.follow(step)
         self.alarms.keep(STEP_TROUBLES, self.live.troubles)
         # What finds no room in a feed's log stays where it is, for next time.
         with suppress(OverloadedError), self.outbox.take_resends() as resends:

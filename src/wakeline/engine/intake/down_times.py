@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from threading import Lock
 
+from wakeline.core.clock import SMALL_STEP
 from wakeline.core.units import SECOND, wall_time
 
 # With no look for this long, the process itself stood still, as on a suspended machine.
@@ -19,7 +20,10 @@ class DownTimes:
 
     def look(self) -> None:
         with self._lock:
-            now = max(self._clock(), self._looked)
+            if (now := self._clock()) < self._looked - SMALL_STEP:
+                # The clock has taken a step back, and what was noted is past.
+                self._flips, self._looked = deque(min(flip, now) for flip in self._flips), now
+            now = max(now, self._looked)
             if now - self._looked > _STANDSTILL:
                 self._note(True, self._looked)
             self._note(self._is_down(), now)

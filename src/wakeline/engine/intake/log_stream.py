@@ -5,6 +5,7 @@ from typing import Protocol
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.core.clock import SMALL_STEP, wall_time
 from wakeline.core.columns import RECEIVED
 from wakeline.core.connector import Stream, Table
 from wakeline.core.rejects import REJECTS, all_rejects
@@ -57,11 +58,11 @@ class LogStream(Stream):
         self.done = taken
 
     def horizon(self, until: int) -> int | None:
-        batch = self._log.next_batch(self._taken, until)
+        batch = self._next_batch(until)
         return batch.received if batch else None
 
     def take(self, now: int) -> Table | None:
-        if not (batch := self._log.next_batch(self._taken, now)):
+        if not (batch := self._next_batch(now)):
             return None
         table = read_between(self._log, self._reading, self._taken, batch)
         self._taken, self.schema = batch, self._reading.schema
@@ -78,3 +79,6 @@ class LogStream(Stream):
 
     def committed(self) -> None:
         self.done = self._taken
+
+    def _next_batch(self, until: int) -> Mark | None:
+        return self._log.next_batch(self._taken, until, ahead=wall_time() + SMALL_STEP)

@@ -14,7 +14,6 @@ from wakeline.core.columns import TIME
 from wakeline.core.frames import without
 from wakeline.core.receiving import Receipt, ReceivingFeed
 from wakeline.core.schema import Key, Schema
-from wakeline.core.units import wall_time
 from wakeline.engine.early_rows import MAX_FUTURE
 from wakeline.engine.intake import replies
 from wakeline.engine.intake.decoding import SENDER, Message, refused
@@ -44,8 +43,6 @@ class LogWriter:
         self._max_future = MAX_FUTURE if feed.max_future is None else feed.max_future
         self._saved, self.cursor = log.note(SCHEMA), log.note(CURSOR)
         self._reply = log.frame(REPLY)
-        # Of the latest row. No later one is dated before it, whatever the wall clock does.
-        self._received = log.end.received
         self._reader, self._reading = MessageReader(feed, needs, self._saved), Lock()
         # Has every field of every logged row: it is set before a reader can see the row.
         self.schema: Schema | None = self._reader.schema
@@ -57,7 +54,7 @@ class LogWriter:
     def write(self, puts: Sequence[Put]) -> list[Receipt]:
         """A reply comes alone, and no two puts have the same key."""
         # What one reply ends and the next brings back must not be at the same time.
-        received = max(wall_time(), self._received + bool(puts[0].reply))
+        received = self._log.receipt_time(is_apart=bool(puts[0].reply))
         with self._reading:
             haul = self._read(puts, received)
             rows = self._reader.rows_of(haul, received)
@@ -90,7 +87,7 @@ class LogWriter:
                 self.keys.add(keys, received)
             with self._reading:
                 self.schema = self._reader.schema
-        self._saved, self.cursor, self._reply, self._received = saved, cursor, reply, received
+        self._saved, self.cursor, self._reply = saved, cursor, reply
         return receipts
 
     def refresh(self) -> None:

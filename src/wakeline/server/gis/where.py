@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 
 import polars as pl
 
@@ -10,7 +10,7 @@ from wakeline.core.columns import END_TIME, INSTANT
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
-from wakeline.core.units import NEVER
+from wakeline.core.units import NEVER, to_datetime, wall_time
 from wakeline.expr import tree
 from wakeline.expr.functions import FUNCTIONS
 from wakeline.expr.logic import COMPARISONS
@@ -59,7 +59,7 @@ def condition(text: str | None, fields: Fields, *, lasting: bool = False) -> pl.
     with under("where"):
         if len(text) > LONGEST_WHERE:
             raise ConfigError(f"This is longer than {LONGEST_WHERE:,} characters.")
-        now = None if lasting else datetime.now(UTC)
+        now = None if lasting else to_datetime(wall_time())
         standard = _DIALECT.sub(lambda found: _in_standard_sql(found, now), text)
         return checked(parsed(standard), fields)
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from wakeline.analytic.defining.definition import Definition
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import doubt
 from wakeline.core.columns import INSTANT
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Table
 from wakeline.core.errors import ConfigError, DiskFullError, RunError, under
@@ -109,7 +110,7 @@ class HostedFeed:
         """Let go of rows that are past `retain`, and that every started analytic has read."""
         log, is_replay = self._log, isinstance(self.feed, Recording)
         unread = min(() if is_replay else self.readers.marks(started), default=log.end)
-        until = now - getattr(self.feed, "retain", DAY)
+        until = now - doubt() - getattr(self.feed, "retain", DAY)
         with suppress(DiskFullError):
             self.readers.save()
             for _ in range(_BATCHES_TRIMMED_AT_ONCE):

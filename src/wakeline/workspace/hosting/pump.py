@@ -85,7 +85,7 @@ class Pump:
         self._state, self.fatal = "ended", None
 
     def _append(self, table: Table, cursor: JsonValue) -> None:
-        received = max(wall_time(), self._log.end.received)
+        received = self._log.receipt_time()
         rows = table.rows.with_columns(pl.lit(received, pl.Int64).alias(RECEIVED))
         label = Labels(self._feed, frozenset()).of(table.schema)
         with self._log.appending([(label, rows), (REJECTED, table.rejects)], received):

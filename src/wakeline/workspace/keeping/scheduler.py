@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wakeline.analytic.defining.timing import schedule_in
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.core.clock import SMALL_STEP
 from wakeline.core.errors import WakelineError
 from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso
@@ -24,6 +25,7 @@ _BY_HAND = "A user started it."
 
 class _Waiting(NamedTuple):
     schedule: Schedule
+    reached: int
     due: int
 
 
@@ -48,10 +50,11 @@ class Scheduler:
             self.pause(name)
             return
         written = schedule.model_dump_json()
-        if (reached := self._history.reached(name, written)) is None:
+        reached = self._history.reached(name, written)
+        if reached is None or self._is_ahead(reached):
             reached = self._clock()
             self._history.set_reached(name, written, reached)
-        self._waiting[name] = _Waiting(schedule, next(schedule.after(reached)))
+        self._waiting[name] = _Waiting(schedule, reached, next(schedule.after(reached)))
 
     def pause(self, name: str) -> None:
         """Until `set` is called again. No run makes up for those in between."""
@@ -61,14 +64,16 @@ class Scheduler:
     def tick(self) -> None:
         """Start or skip all that is due."""
         now = self._clock()
-        for name, (schedule, due) in list(self._waiting.items()):
+        for name, (schedule, reached, due) in list(self._waiting.items()):
+            if self._is_ahead(reached):
+                self.set(name, schedule)
             if due > now:
                 continue
             time = schedule.latest(now)
             with self._history.transaction():
                 self._history.set_reached(name, schedule.model_dump_json(), time)
                 run = self._history.add(self._due(name, due, time))
-            self._waiting[name] = _Waiting(schedule, next(schedule.after(time)))
+            self._waiting[name] = _Waiting(schedule, time, next(schedule.after(time)))
             if run.state == "running":
                 self._start(run, time)
 
@@ -98,6 +103,10 @@ class Scheduler:
 
     def warnings(self, name: str, schedule: Schedule | None) -> list[str]:
         return overruns(self._history, name, schedule, self._clock()) if schedule else []
+
+    def _is_ahead(self, time: int) -> bool:
+        """Whether the clock has taken a step back since then."""
+        return time > self._clock() + SMALL_STEP
 
     def _cut_off(self, run: Run) -> None:
         """One that was due is due again."""

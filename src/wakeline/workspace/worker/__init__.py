@@ -3,6 +3,7 @@
 import signal
 from multiprocessing.connection import Connection
 
+from wakeline.core import clock
 from wakeline.core.startup import spare_the_collector
 
 
@@ -10,6 +11,7 @@ def work(pipe: Connection) -> None:
     # Ctrl-C reaches every process in the terminal, and the server decides who stops when.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     spare_the_collector()
+    clock.inherit()
     from wakeline.workspace.worker.main import do_job
 
     do_job(pipe)

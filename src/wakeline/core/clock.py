@@ -1,0 +1,86 @@
+"""The time that Wakeline goes by: the system's, but for steps that have not lasted yet.
+
+A process that runs for long holds its time to the machine's uptime, which nobody sets. A step of
+the system's clock then changes nothing, until `ClockKeeper` has seen it last and moves this one.
+All times are microseconds.
+"""
+
+import os
+import time
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+# The clock follows a step up to this size at once, and so drift and leap seconds too.
+SMALL_STEP = 2_000_000
+
+# Tells the processes that this one starts what to go by.
+_VARIABLE = "_WAKELINE_CLOCK"
+
+# The first goes on while the machine sleeps, which is no step.
+_uptime_ns = (
+    partial(time.clock_gettime_ns, time.CLOCK_BOOTTIME)
+    if hasattr(time, "CLOCK_BOOTTIME")
+    else time.monotonic_ns
+)
+# An offset is a time less the uptime. With none, the time is the system's.
+_offset: int | None = None
+# An offset that was in force before a step forward, and the uptime at which it stops counting.
+_doubt = (0, 0)
+
+
+def wall_time() -> int:
+    global _offset
+    system, up = time.time_ns() // 1_000, uptime()
+    if _offset is None:
+        return system
+    if abs(system - up - _offset) <= SMALL_STEP:
+        _offset = system - up
+    return up + _offset
+
+
+def doubt() -> int:
+    """How far `wall_time` may be ahead. What cannot be undone waits that much longer."""
+    offsets = [offset(), system_offset()] + ([_doubt[0]] if uptime() < _doubt[1] else [])
+    ahead = offsets[0] - min(offsets)
+    return ahead if ahead > SMALL_STEP else 0
+
+
+def uptime() -> int:
+    return _uptime_ns() // 1_000
+
+
+def offset() -> int:
+    return wall_time() - uptime()
+
+
+def system_offset() -> int:
+    return time.time_ns() // 1_000 - uptime()
+
+
+@cache
+def boot() -> str | None:
+    """Offsets can be compared only within one boot of the machine."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return None
+
+
+def hold(at_offset: int, doubted: tuple[int, int] = (0, 0)) -> None:
+    """For this process, and for those that it starts from now on."""
+    global _offset, _doubt
+    _offset, _doubt = at_offset, doubted
+    os.environ[_VARIABLE] = " ".join(map(str, (at_offset, *doubted)))
+
+
+def release() -> None:
+    global _offset, _doubt
+    _offset, _doubt = None, (0, 0)
+    os.environ.pop(_VARIABLE, None)
+
+
+def inherit() -> None:
+    """Go by the clock of the process that started this one."""
+    if told := os.environ.get(_VARIABLE):
+        at_offset, earlier, until = map(int, told.split())
+        hold(at_offset, (earlier, until))

@@ -1,0 +1,151 @@
+"""Steps of the system's clock: when one is followed, and how saved state moves with it."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+from pydantic import BaseModel, ValidationError
+
+from wakeline.core import clock
+from wakeline.core.alarms import Alarms
+from wakeline.core.board import ARRIVED
+from wakeline.core.clock import SMALL_STEP
+from wakeline.core.columns import NOW, RECEIVED
+from wakeline.core.errors import ConfigError
+from wakeline.core.moments import DUE
+from wakeline.core.syncing import replacing
+from wakeline.core.units import DAY, SECOND, parse_duration
+from wakeline.store.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+PATIENCE = "WAKELINE_CLOCK_PATIENCE"
+_FILE = "clock.json"
+# So long after a step forward, the time from before it still protects rows from `retain`.
+_DOUBTED_FOR = DAY
+
+_NOTE = "clock offset"
+# Saved columns that hold the analytic's clock, and the fields of a track's `clock` that do.
+_STAMPS = frozenset({NOW, RECEIVED, DUE, ARRIVED})
+_TRACK_STAMPS = frozenset({"arrived", "seen"})
+
+
+class _Saved(BaseModel):
+    """Offsets are as in `core.clock`, and moments are uptimes."""
+
+    version: Literal[1] = 1
+    boot: str | None
+    offset: int
+    # The system's offset while it differs, and since when.
+    stepped: tuple[int, int] | None = None
+    # Offsets that were in force before, each with the moment until which it is remembered.
+    earlier: list[tuple[int, int]] = []
+
+
+class ClockKeeper:
+    """Holds the clock of a server or a live run, also through a restart. Not thread-safe."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder / _FILE if folder else None
+        try:
+            self._patience = parse_duration(os.environ.get(PATIENCE, "5 min"))
+        except ValueError as error:
+            raise ConfigError(f"{PATIENCE}: {error}") from None
+        self._saved = self._read() or _Saved(boot=clock.boot(), offset=clock.system_offset())
+        self._hold()
+        # Whoever sets the clock while Wakeline is stopped means it.
+        if not self._saved.stepped and (step := _step_from(self._saved.offset)):
+            self.follow(step)
+
+    def close(self) -> None:
+        clock.release()
+
+    def review(self, alarms: Alarms) -> int:
+        """Gives a step that should be followed now, or else 0."""
+        saved, step = self._saved, _step_from(clock.offset())
+        if not step:
+            alarms.end("clock_stepped", "")
+            if saved.stepped or _step_from(saved.offset):
+                saved.offset, saved.stepped = clock.offset(), None
+                self._hold()
+            return 0
+        if not saved.stepped or _step_from(saved.stepped[0]):
+            saved.offset, saved.stepped = clock.offset(), (clock.system_offset(), clock.uptime())
+            self._hold()
+        is_back = any(not _step_from(offset) for offset, _ in saved.earlier)
+        if is_back or clock.uptime() - saved.stepped[1] >= self._patience:
+            return step
+        cause = f"The system's clock was set {_size_of(step)}."
+        wait = f"Wakeline keeps its own time, unless that lasts {self._patience / SECOND:,.0f} s."
+        alarms.start("clock_stepped", "", f"{cause} {wait}")
+        return 0
+
+    def follow(self, step: int) -> None:
+        saved, before = self._saved, clock.offset()
+        saved.earlier.append((before, clock.uptime() + _DOUBTED_FOR))
+        saved.offset, saved.stepped = before + step, None
+        self._hold()
+        log.warning("Following the system's clock, which was set %s.", _size_of(step))
+
+    def _read(self) -> _Saved | None:
+        with suppress(OSError, ValidationError):
+            saved = _Saved.model_validate_json(self._path.read_bytes()) if self._path else None
+            if saved and saved.boot and saved.boot == clock.boot():
+                return saved
+        return None
+
+    def _hold(self) -> None:
+        saved = self._saved
+        saved.earlier = [each for each in saved.earlier if each[1] > clock.uptime()]
+        clock.hold(saved.offset, min(saved.earlier, default=(0, 0)))
+        # Without the file, as on a full disk, the next start takes the system's time.
+        if self._path:
+            with suppress(OSError), replacing(self._path) as file:
+                file.write(saved.model_dump_json().encode())
+
+
+def _step_from(offset: int) -> int:
+    step = clock.system_offset() - offset
+    return step if abs(step) > SMALL_STEP else 0
+
+
+def _size_of(step: int) -> str:
+    return f"{abs(step) / SECOND:,.0f} s {'ahead' if step > 0 else 'back'}"
+
+
+def catch_up_with_clock(store: Checkpoints) -> None:
+    """Move an analytic's state by the steps that the clock has taken since it was saved."""
+    noted: Any = store.note(_NOTE)
+    saved: Any = store.note("clock")
+    step = clock.offset() - noted[1] if noted and noted[0] and noted[0] == clock.boot() else 0
+    if saved:
+        # After a reboot, a step forward looks like downtime. Only one back shows.
+        step = min(step, clock.wall_time() - saved["now"])
+    move_state(store, step if abs(step) > SMALL_STEP else 0, clock.offset())
+
+
+def move_state(store: Checkpoints, step: int, offset: int) -> None:
+    """So that every delay and timer has as long to go as it had. Rows keep their own times."""
+    with store.database.transaction():
+        store.set_note(_NOTE, [clock.boot(), offset])
+        saved: Any = store.note("clock")
+        if not (step and saved):
+            return
+        spans = [[feed, start + step, end + step] for feed, start, end in saved.get("outages", ())]
+        store.set_note("clock", {**saved, "now": saved["now"] + step, "outages": spans})
+        store.move_times(step, lambda table: _moved(table, step, _STAMPS))
+
+
+def _moved(table: pl.DataFrame, step: int, stamps: frozenset[str]) -> pl.DataFrame:
+    columns = []
+    for column in table:
+        if column.name in stamps:
+            columns.append(column + step)
+        elif column.dtype == pl.Struct and column.struct.fields:
+            inner = _TRACK_STAMPS if column.name == "clock" else _STAMPS
+            moved = _moved(column.struct.unnest(), step, inner).to_struct(column.name)
+            columns.append(pl.select(pl.when(column.is_not_null()).then(moved)).to_series())
+    return table.with_columns(columns)

@@ -1,0 +1,168 @@
+"""The system's clock is set while Wakeline runs, or while it is stopped."""
+
+import time
+from datetime import UTC, datetime
+
+import httpx
+import pytest
+
+from tests.clock import DAY_S, SystemClock
+from tests.crash.process import Process
+from tests.servers import free_port
+from tests.serving import TOKEN, eventually, served, write_items
+from tests.workspace.support import VANS, lines
+
+DELAY_S = 6
+STEPS = {
+    "lagging": {"tool": "delay", "from": "vans", "by": f"{DELAY_S} s"},
+    "silent": {"tool": "detect_gaps", "from": "vans", "after": f"{DELAY_S} s"},
+}
+
+
+def files(folder):
+    return {
+        name: {"type": "file", "from": name, "path": f"{folder}/{name}.jsonl"}
+        for name in ("vans", "lagging", "silent")
+    }
+
+
+WATCH = {
+    "steps": STEPS,
+    "outputs": {
+        **{f"{name}_file": each for name, each in files("../data").items()},
+        "recent": {"type": "layer", "from": "vans", "name": "recent", "retain": "1 h"},
+    },
+}
+TICK = {
+    "schedule": {"every": "3 s"},
+    "sources": {"one": {"type": "inline", "rows": [{"n": 1}]}},
+    "outputs": {"out": {"type": "file", "path": "../data/tick.csv"}},
+}
+
+
+class Fleet:
+    """Each van reports once, at the true time unless its clock is set too."""
+
+    def __init__(self, folder):
+        self._folder, self._sent = folder, {}
+
+    def send(self, client, name, ahead_s=0):
+        self._sent[name] = time.monotonic()
+        at = datetime.fromtimestamp(time.time() + ahead_s, UTC).isoformat()
+        reply = client.post("/ingest/vans", json={"id": name, "t": at, "lon": 10.5, "lat": 50.5})
+        assert reply.json() == {"accepted": 1, "rejected": 0}
+        eventually(lambda: name in self._ids("vans"), f"'{name}' to be read")
+
+    def wait_for(self, name):
+        """Its delayed row and its gap come, and neither early."""
+
+        def have_come():
+            seen = [name in self._ids(output) for output in ("lagging", "silent")]
+            assert not any(seen) or time.monotonic() - self._sent[name] >= DELAY_S
+            return all(seen)
+
+        eventually(have_come, f"the delayed row and the gap of '{name}'")
+
+    def _ids(self, output):
+        return [row["id"] for row in lines(self._folder / f"{output}.jsonl")]
+
+
+def alarms(server):
+    return [each["trouble"] for each in status(server, "watch")["alarms"]]
+
+
+def status(server, name):
+    return server.client.get(f"/api/analytics/{name}").json()["status"]
+
+
+def runs(server):
+    found = server.client.get("/api/analytics/tick/runs").json()
+    return [datetime.fromisoformat(each["scheduled"]).timestamp() for each in found]
+
+
+def stored(server):
+    found = server.client.get("/api/layers/recent/rows").json()["features"]
+    return [each["properties"]["id"] for each in found]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_items(tmp_path / "fleet", feeds={"vans": VANS}, analytics={"watch": WATCH, "tick": TICK})
+    return tmp_path / "fleet"
+
+
+def test_a_step_that_is_taken_back_changes_nothing(folder, tmp_path):
+    clock, fleet = SystemClock(tmp_path), Fleet(folder / "data")
+    with served(folder, env=clock.env) as server:
+        fleet.send(server.client, "before")
+        clock.set(DAY_S)
+        eventually(lambda: "clock_stepped" in alarms(server), "the alarm")
+        fleet.send(server.client, "ahead")
+        fleet.wait_for("ahead")
+        server.process.kill()
+    with served(folder, env=clock.env) as server:
+        fleet.send(server.client, "restarted")
+        clock.set(-DAY_S)
+        fleet.wait_for("restarted")
+        fleet.send(server.client, "behind")
+        clock.set(0)
+        eventually(lambda: not alarms(server), "the alarm's end")
+        back = time.time()
+        fleet.wait_for("behind")
+        eventually(lambda: max(runs(server)) > back, "another run")
+        assert all(abs(each - back) < 3600 for each in runs(server))
+        assert stored(server) == ["before", "ahead", "restarted", "behind"]
+
+
+def test_a_step_that_lasts_is_followed(folder, tmp_path):
+    clock, fleet = SystemClock(tmp_path, patience="1 s"), Fleet(folder / "data")
+
+    def runs_at(ahead_s):
+        return runs(server) and abs(runs(server)[0] - time.time() - ahead_s) < 60
+
+    with served(folder, env=clock.env) as server:
+        fleet.send(server.client, "before")
+        clock.set(DAY_S)
+        fleet.wait_for("before")
+        eventually(lambda: runs_at(DAY_S), "a run by the new time")
+        fleet.send(server.client, "ahead", DAY_S)
+        assert stored(server)[0] == "before"
+        server.client.post("/api/analytics/watch/stop")
+        eventually(lambda: status(server, "watch")["pid"] is None)
+        at = datetime.now(UTC).isoformat()
+        server.client.post("/ingest/vans", json={"id": "unread", "t": at, "lon": 1, "lat": 1})
+
+    clock.set(0)
+    with served(folder, env=clock.env) as server:
+        server.client.post("/api/analytics/watch/start")
+        fleet.send(server.client, "back")
+        fleet.wait_for("ahead")
+        fleet.wait_for("back")
+        eventually(lambda: runs_at(0), "a run by the true time")
+        assert stored(server) == ["before", "ahead", "unread", "back"]
+
+
+def test_a_lone_analytic_follows_steps_too(tmp_path):
+    clock, port = SystemClock(tmp_path, patience="1 s"), free_port()
+    outputs = {f"{name}_file": each for name, each in files(".").items()}
+    write_items(
+        tmp_path, lone={"watch": {"feeds": {"vans": VANS}, "steps": STEPS, "outputs": outputs}}
+    )
+    fleet = Fleet(tmp_path / "lone")
+    variables = {**clock.env, "WAKELINE_TOKEN": TOKEN}
+    process = Process(tmp_path / "lone/watch.yaml", ["--port", str(port)], variables)
+    address = {"base_url": f"http://127.0.0.1:{port}", "params": {"token": TOKEN}}
+    process.start()
+    try:
+        process.run_until(lambda: "Listening" in process.said)
+        with httpx.Client(**address, trust_env=False) as client:
+            for number, (was_s, ahead_s) in enumerate([(0, DAY_S), (DAY_S, -DAY_S)], 1):
+                fleet.send(client, f"van {number}", was_s)
+                clock.set(ahead_s)
+                process.run_until(lambda n=number: process.said.count("Following the") == n)
+                fleet.wait_for(f"van {number}")
+            fleet.send(client, "last", -DAY_S)
+            fleet.wait_for("last")
+        process.stop()
+    finally:
+        process.close()
