@@ -68,7 +68,7 @@ class Fleet:
 
 
 def alarms(server):
-    return [each["trouble"] for each in status(server, "watch")["alarms"]]
+    return [each["trouble"] for each in server.client.get("/api/status").json()["alarms"]]
 
 
 def status(server, name):

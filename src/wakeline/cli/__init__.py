@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from wakeline.cli.analytics import check_command, run_command, test_command
+from wakeline.cli.backup import backup_command
 from wakeline.cli.demo import demo_command
 from wakeline.cli.inspect import inspect_command
 from wakeline.cli.schedule import schedule_command
@@ -23,6 +24,7 @@ app.command("test")(test_command)
 app.command("inspect")(inspect_command)
 app.command("schedule")(schedule_command)
 app.command("serve")(serve_command)
+app.command("backup")(backup_command)
 app.command("demo")(demo_command)
 app.command("rejected")(rejected_command)
 app.command("resend")(resend_command)

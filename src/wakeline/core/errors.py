@@ -52,6 +52,14 @@ class DiskFullError(RunError):
     """Nothing was written, and the same write may succeed once there is room."""
 
 
+class DamagedFileError(RunError):
+    """One of Wakeline's own files is not as it was written."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        hint = "Restore a backup. The manual's page on operations says what removing it would lose."
+        super().__init__(f"'{path}' is damaged: {cause}.", hint=hint)
+
+
 @contextmanager
 def under(*key: str | int) -> Iterator[None]:
     """Blame errors and warnings from inside on a setting, so that they can be traced to a line."""

@@ -4,14 +4,14 @@ import errno
 import io
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import RLock
 from typing import Any
 
 import polars as pl
 
-from wakeline.core.errors import DiskFullError, RunError
+from wakeline.core.errors import DamagedFileError, DiskFullError, RunError
 
 # Far below SQLite's limit for one value, however wide the rows.
 _MOST_BYTES_A_BLOB = 64 * 2**20
@@ -19,6 +19,7 @@ _WAIT_FOR_OTHER_PROCESSES_S = 30
 # Tables are written in half the time that SQLite's own 4 KiB take.
 PAGE_BYTES = 16 * 2**10
 _PAGES_BETWEEN_CHECKPOINTS = 500
+_HEADER = 100
 
 
 class Database:
@@ -29,6 +30,9 @@ class Database:
         with self._explained():
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
+                check_not_emptied(path)
+                if not path.exists():
+                    _sign_of_making(path).touch()
             self._db = sqlite3.connect(
                 path or ":memory:",
                 isolation_level=None,
@@ -37,6 +41,9 @@ class Database:
             )
         try:
             self._prepare(format_version)
+            if path:
+                with self._explained():
+                    _sign_of_making(path).unlink(missing_ok=True)
         except RunError:
             self.close()
             raise
@@ -102,7 +109,21 @@ class Database:
         no_room = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
         if code in no_room or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return DiskFullError(f"The disk of '{self.path}' is full.")
+        if code and code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return DamagedFileError(self.path, str(error))
         return RunError(f"Cannot use '{self.path}': {error}.")
+
+
+def check_not_emptied(path: Path) -> None:
+    """SQLite takes an empty file for a new database, and deletes the commits in its `-wal`."""
+    with suppress(FileNotFoundError):
+        # In this order, since another process may be making it.
+        if path.exists() and not _sign_of_making(path).exists() and path.stat().st_size < _HEADER:
+            raise DamagedFileError(path, "it is empty")
+
+
+def _sign_of_making(path: Path) -> Path:
+    return path.with_name(f".{path.name}.new")
 
 
 def to_blobs(table: pl.DataFrame) -> Sequence[tuple[pl.DataFrame, bytes]]:

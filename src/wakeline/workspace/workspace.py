@@ -53,7 +53,6 @@ class Workspace:
         with ExitStack() as held:
             held.enter_context(_only_server(root))
             self._clock = held.enter_context(closing(ClockKeeper(state)))
-            self.alarms = Alarms()
             self.secrets, self.layers = Secrets(self.root), Layers(self.root / LAYERS)
             self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
             self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
