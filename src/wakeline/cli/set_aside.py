@@ -45,7 +45,13 @@ def rejected_command(
     ] = None,
 ) -> None:
     """List rejected, undelivered and queued rows, each with its reason."""
-    from wakeline.analytic.set_aside.undelivered import LISTING, Choice, find_state, listing
+    from wakeline.analytic.set_aside.undelivered import (
+        LISTING,
+        Choice,
+        count_dropped,
+        find_state,
+        listing,
+    )
     from wakeline.connectors.stdout import StdoutOutput
 
     choice = Choice(items or (), ids or (), reason, [each.value for each in statuses or ()])
@@ -56,6 +62,8 @@ def rejected_command(
         counts.update(dict(rows["status"].value_counts().iter_rows()))
     found = ", ".join(f"{counts[each]:,} {each}" for each in Status if counts[each])
     print(found or f"No such rows in '{folder}'.", file=sys.stderr)
+    if dropped := count_dropped(folder):
+        print(f"Older rejected rows, deleted for want of room: {dropped:,}.", file=sys.stderr)
 
 
 def resend_command(

@@ -1,10 +1,12 @@
 """The one shape in which rejected rows and values are kept."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import polars as pl
 
 from wakeline.core.columns import is_hidden
+from wakeline.core.units import HOUR
 
 REJECTS = pl.Schema(
     {
@@ -19,6 +21,22 @@ REJECTS = pl.Schema(
     }
 )
 _NO_REJECTS = pl.DataFrame(schema=REJECTS)
+
+
+class Dropped(NamedTuple):
+    """The rejected rows that were ever deleted for want of room, and when the last were."""
+
+    rows: int = 0
+    at: int = 0
+
+    def cause(self, now: int) -> str:
+        """Of the alarm `rows_dropped`; "" once that is over."""
+        if not self.rows or abs(now - self.at) > HOUR:
+            return ""
+        return (
+            f"There was no room for more rejected rows, so the oldest were deleted: {self.rows:,}"
+            " in all. Put right what has them rejected, and send the rest again."
+        )
 
 
 def no_rejects() -> pl.DataFrame:

@@ -1,12 +1,13 @@
 """A feed's rows, from before their sender is acknowledged until no reader needs them."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import polars as pl
 
@@ -27,6 +28,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # The labels of entries that are not rows.
 REJECTED, GONE = "rejected", "gone"
 
+_REJECTED_ROWS = "rejected rows"
 _MARK = "number, received, rows_so_far, bytes_so_far"
 _TABLES = (
     "notes (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
@@ -49,6 +51,11 @@ class Mark(NamedTuple):
     size: int = 0
 
 
+def log_path(state: Path, feed: str) -> Path:
+    """Of a feed that an analytic runs itself."""
+    return state / "feeds" / f"{quote(feed, safe='')}.sqlite"
+
+
 class FeedLog(KeepsNotes):
     """One writer appends. Readers keep their own cursors, and see only what is on disk."""
 
@@ -62,13 +69,17 @@ class FeedLog(KeepsNotes):
             # What is kept lies between these. Only the writer's follow the log.
             self.start = self.trimmed()
             self.end = self._last_mark("") or self.start
+            # How many rows were ever rejected. Only the writer's follows the log.
+            noted: Any = self.note(_REJECTED_ROWS)
+            self.rejected: int = noted or 0
         except BaseException:
             self.database.close()
             raise
 
     @contextmanager
-    def appending(self, frames: Iterable[tuple[str, pl.DataFrame]], at: int) -> Iterator[None]:
+    def appending(self, frames: Sequence[tuple[str, pl.DataFrame]], at: int) -> Iterator[None]:
         """Add labelled frames, in one commit with whatever else is changed inside."""
+        rejected = sum(int(frame["dropped"].sum()) for label, frame in frames if label == REJECTED)
         entries = [
             (0 if label in (REJECTED, GONE) else part.height, label, blob)
             for label, frame in frames
@@ -82,8 +93,10 @@ class FeedLog(KeepsNotes):
                     end = Mark(end.entry + 1, at, end.rows + rows, end.size + len(blob))
                     insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)"
                     self.database.run(insert, *end, label, blob)
+                if rejected:
+                    self.set_note(_REJECTED_ROWS, self.rejected + rejected)
                 yield
-            self.end = end
+            self.end, self.rejected = end, self.rejected + rejected
 
     def trimmed(self) -> Mark:
         """Where what is kept begins."""
@@ -131,15 +144,6 @@ class FeedLog(KeepsNotes):
         runs = groupby(entries, lambda entry: (entry[0], _schema_message(entry[1])))
         return [(label, _joined(head, [blob for _, blob in run])) for (label, head), run in runs]
 
-    def rejected(self) -> Iterator[tuple[Mark, pl.DataFrame]]:
-        """The entries of rejected rows, newest first."""
-        query = f"SELECT {_MARK}, arrow FROM entries WHERE label = '{REJECTED}' AND number < ?"
-        before = self.mark_at(2**62).entry + 1
-        while found := self.database.run(f"{query} ORDER BY number DESC LIMIT 1", before):
-            *mark, blob = found[0]
-            yield Mark(*mark), from_blob(blob)
-            before = mark[0]
-
     def trim(self, through: Mark) -> None:
         """Delete the entries that no reader needs any more."""
         with self._turn:
@@ -174,6 +178,11 @@ class FeedLog(KeepsNotes):
             self.database.run(f"CREATE INDEX IF NOT EXISTS {rejected}")
             if self.note("identity") is None:
                 self.set_note("identity", secrets.token_hex(8))
+            if self.note(_REJECTED_ROWS) is None:
+                # Release 0.1 kept no count.
+                found = self.database.run(f"SELECT arrow FROM entries WHERE label = '{REJECTED}'")
+                count = sum(from_blob(blob)["dropped"].sum() for (blob,) in found)
+                self.set_note(_REJECTED_ROWS, count)
 
     def _last_mark(self, where: str, *values: int) -> Mark | None:
         query = f"SELECT {_MARK} FROM entries {where} ORDER BY number DESC LIMIT 1"

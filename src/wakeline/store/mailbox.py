@@ -31,17 +31,30 @@ class Mailbox:
                     count += 1
         return count
 
+    def mark(self, keys: Iterable[str]) -> None:
+        """These went back through another mailbox."""
+        with self._database.transaction():
+            for key in keys:
+                self._database.run("INSERT OR IGNORE INTO handed_back VALUES (?)", key)
+
     def handed_back(self) -> list[str]:
         return [key for (key,) in self._database.run("SELECT key FROM handed_back")]
 
     @contextmanager
     def take(self) -> Iterator[Mapping[str, list[str]]]:
         """The oldest records, by feed. They are removed when the block ends without an error."""
-        query = "SELECT number, feed, record FROM mailbox ORDER BY number LIMIT ?"
-        found = self._database.run(query, _MOST_AT_ONCE)
+        found = self.oldest()
         by_feed: dict[str, list[str]] = {}
         for _, feed, record in found:
             by_feed.setdefault(feed, []).append(record)
         yield by_feed
         if found:
-            self._database.run("DELETE FROM mailbox WHERE number <= ?", found[-1][0])
+            self.remove(found[-1][0])
+
+    def oldest(self) -> list[tuple[int, str, str]]:
+        """Each is a number, a feed and a record."""
+        query = "SELECT number, feed, record FROM mailbox ORDER BY number LIMIT ?"
+        return self._database.run(query, _MOST_AT_ONCE)
+
+    def remove(self, through: int) -> None:
+        self._database.run("DELETE FROM mailbox WHERE number <= ?", through)

@@ -1,7 +1,9 @@
 """Keeps a run's rejected rows in a file beside its state, and says where."""
 
+import hashlib
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,19 +11,29 @@ import polars as pl
 from pydantic import InstanceOf, JsonValue
 
 from wakeline.connectors.file import FileOutput
+from wakeline.core.alarms import Alarms
+from wakeline.core.errors import RunError
 from wakeline.core.location import Location
 from wakeline.core.output import SEQUENCE, Appender, Delivery, Output, Writer
+from wakeline.core.rejects import Dropped
 from wakeline.core.schema import Schema
-from wakeline.engine.outcome import REJECTED_SCHEMA
+from wakeline.core.syncing import sync_file
+from wakeline.core.units import wall_time
+from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA
+from wakeline.store.checkpoints import shared_database
+from wakeline.store.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
 
 FILE, OLDER_FILE = "rejected.jsonl", "rejected.1.jsonl"
 # A live run's file takes the place of the older one at this size.
 MOST_BYTES = 64 * 2**20
+# Counts the rows that were lost that way.
+_DROPPED_FILE = "rejected.dropped.json"
 # In a live run each row has an `id`, by which it is handed back to its feed only once.
 KEPT_SCHEMA = REJECTED_SCHEMA.with_columns({"id": pl.String()})
 
+_BYTES_AT_ONCE = 8 * 2**20
 _MOST_REASONS_LOGGED = 50
 # Reasons that differ only in a number or a quoted value are the same reason.
 _VALUE = r"\d+|'.*'|\".*\""
@@ -38,6 +50,13 @@ class RejectedRows(Writer, Appender):
         self._appender: Appender | None = None
         self._delivery: Delivery | None = None
         self._reasons_logged: set[str] = set()
+        self._dropped = dropped_from(folder) if folder else Dropped()
+
+    def review(self, alarms: Alarms) -> None:
+        if cause := self._dropped.cause(wall_time()):
+            alarms.start("rows_dropped", REJECTED, cause)
+        else:
+            alarms.end("rows_dropped", REJECTED)
 
     def summary(self) -> str | None:
         if not self._count:
@@ -78,16 +97,20 @@ class RejectedRows(Writer, Appender):
 
     def append(self, rows: pl.DataFrame, after: JsonValue) -> None:
         rows = self._masked(rows)
+        # The others are kept by their feed.
+        own = rows.drop_nulls("record")
         if self._appender and self._delivery:
             row_id = pl.lit(f"{self._delivery.identity}-") + pl.col(SEQUENCE).cast(pl.String)
-            self._appender.append(rows.with_columns(id=row_id), after)
-        self._note(rows)
+            self._appender.append(own.with_columns(id=row_id), after)
+        if own.height:
+            self._note(own)
         self._warn_of_new_reasons(rows)
 
     def catch_up(self, now: int, *, is_final: bool) -> None:
         # No batch is half written now, so none can end up in both files.
         with suppress(OSError):
             if self._path and self._delivery and self._path.stat().st_size >= MOST_BYTES:
+                self._dropped = _count_as_dropped(self._path.with_name(OLDER_FILE))
                 self._path.replace(self._path.with_name(OLDER_FILE))
                 self.close()
                 self.appending(self._delivery)
@@ -132,3 +155,54 @@ class RejectedOutput(Output):
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         return self.rows.appending(delivery)
+
+
+def read_rejected(path: Path) -> Iterator[pl.DataFrame]:
+    try:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            while lines := file.readlines(_BYTES_AT_ONCE):
+                # The last line may still be being written.
+                if whole := b"".join(lines).rpartition(b"\n")[0].strip():
+                    yield pl.read_ndjson(whole, schema=dict(KEPT_SCHEMA.columns))
+                if not lines[-1].endswith(b"\n"):
+                    return
+    except OSError as error:
+        raise RunError(f"Cannot read '{path}': {error.strerror}.") from None
+    except pl.exceptions.PolarsError:
+        raise RunError(f"'{path}' has a line that is not a rejected row.") from None
+
+
+def dropped_from(folder: Path) -> Dropped:
+    return _last_dropped(folder)[0]
+
+
+def _last_dropped(folder: Path) -> tuple[Dropped, str]:
+    """The count, and a digest of the last file that went into it."""
+    try:
+        noted = json.loads((folder / _DROPPED_FILE).read_bytes())
+        return Dropped(noted["rows"], noted["at"]), noted["file"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return Dropped(), ""
+
+
+def _count_as_dropped(older: Path) -> Dropped:
+    """Before a file is deleted. It counts once, however often a crash has this repeated."""
+    dropped, counted = _last_dropped(older.parent)
+    data = older.read_bytes() if older.exists() else b""
+    if (digest := hashlib.sha256(data).hexdigest()) == counted:
+        return dropped
+    try:
+        with shared_database(older.parent) as database:
+            resent = pl.col("id").is_in(
+                pl.Series(Mailbox(database).handed_back(), dtype=pl.String).implode()
+            )
+        lost = sum(part.filter("dropped").remove(resent).height for part in read_rejected(older))
+    except RunError:
+        lost = data.count(b"\n")
+    if lost:
+        dropped = Dropped(dropped.rows + lost, wall_time())
+        written = older.with_name(f"{_DROPPED_FILE}.new")
+        written.write_text(json.dumps({"version": 1, **dropped._asdict(), "file": digest}))
+        sync_file(written)
+        written.replace(older.with_name(_DROPPED_FILE))
+    return dropped

@@ -1,7 +1,7 @@
 """`wakeline resend`: gives rows that were set aside another chance."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import polars as pl
@@ -9,7 +9,8 @@ import polars as pl
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.reporting import reporting
 from wakeline.analytic.runs.past_runs import last_success
-from wakeline.analytic.set_aside.undelivered import Choice, chosen_queues, rejected
+from wakeline.analytic.set_aside.shared_feeds import shared_feeds
+from wakeline.analytic.set_aside.undelivered import Choice, chosen_queues, queue_folders, rejected
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, RunError, suggest, under
@@ -17,7 +18,7 @@ from wakeline.core.output import Output
 from wakeline.core.units import wall_time
 from wakeline.engine.delivery import Outbox
 from wakeline.store.checkpoints import Checkpoints, shared_database
-from wakeline.store.database import Database
+from wakeline.store.feed_log import FeedLog, log_path
 from wakeline.store.mailbox import Mailbox
 from wakeline.store.queues import REASON, ROW_ID
 
@@ -25,7 +26,7 @@ from wakeline.store.queues import REASON, ROW_ID
 def resend_undelivered(file: Path, folder: Path, choice: Choice) -> str:
     """Returns what became of the rows. Unless the analytic runs, queued rows are sent too."""
     with shared_database(folder) as database:
-        again, queues = requeue(database, choice), chosen_queues(database, choice)
+        again, queues = requeue(folder, choice), chosen_queues(database, choice)
         waiting = {each.output: n for each in queues if (n := each.standing().queued)}
         if not waiting and not again:
             return "There is nothing to send."
@@ -61,25 +62,59 @@ def resend_rejected(file: Path, folder: Path, choice: Choice) -> str:
     return f"Handed back: {count:,}. The analytic reads them now, or when it next runs."
 
 
-def requeue(database: Database, choice: Choice) -> int:
+def requeue(folder: Path, choice: Choice) -> int:
     """Put undelivered rows back in their queues. Returns how many."""
-    known = [each.output for each in chosen_queues(database, Choice())]
-    _check_items(choice, known, "output with a queue")
-    queues = chosen_queues(database, choice)
-    return sum(queue.requeue(choice.test(ROW_ID, REASON)) for queue in queues)
+    with ExitStack() as opened:
+        states = [opened.enter_context(shared_database(each)) for each in queue_folders(folder)]
+        queues = [queue for state in states for queue in chosen_queues(state, Choice())]
+        _check_items(choice, [each.output for each in queues], "output with a queue")
+        chosen = choice.test(ROW_ID, REASON)
+        return sum(queue.requeue(chosen) for queue in queues if choice.has_item(queue.output))
 
 
 def hand_back(folder: Path, feeds: list[str], choice: Choice) -> int:
-    """Post these feeds' dropped records for the analytic to read again. Returns how many."""
+    """Post these feeds' dropped records for them to read again. Returns how many."""
     _check_items(choice, feeds, "feed")
     can_go_back = (pl.col("status") == "rejected") & pl.col("item").is_in(feeds) & choice.test()
-    with shared_database(folder) as database:
+    with shared_database(folder) as database, shared_feeds(folder, database) as shared:
         # All are found first: a record that is rejected again must not come round in this call.
         parts = [
-            part.filter(can_go_back).select("id", "item", "record").drop_nulls()
-            for part in rejected(folder, database, choice)
+            part.filter(can_go_back).select("id", "key", "item", "record").drop_nulls()
+            for part in rejected(folder, database, shared, choice)
         ]
-        return sum(Mailbox(database).post(part.iter_rows()) for part in parts)
+        if any((part["id"] != part["key"]).any() for part in parts):
+            _note_resent_copies(folder.parent)
+        count = 0
+        for part in parts:
+            for (name,), rows in part.drop("id").group_by("item"):
+                if name in shared:
+                    count += shared[name].mailbox.post(rows.iter_rows())
+                else:
+                    count += _post_to_own_feed(rows, log_path(folder, name), Mailbox(database))
+        return count
+
+
+def _post_to_own_feed(rows: pl.DataFrame, path: Path, analytics: Mailbox) -> int:
+    """A log takes its mail in one commit with the rows. With no log, the analytic keeps it."""
+    if not path.exists():
+        return analytics.post(rows.iter_rows())
+    with closing(FeedLog(path, is_writer=False).database) as log:
+        count = Mailbox(log).post(rows.iter_rows())
+    analytics.mark(rows["key"])
+    return count
+
+
+def _note_resent_copies(states: Path) -> None:
+    """Under release 0.1, only the analytic that handed a copy back knew of it."""
+    for folder in filter(Path.is_dir, states.iterdir()):
+        with (
+            suppress(RunError),
+            shared_database(folder) as database,
+            shared_feeds(folder, database) as feeds,
+        ):
+            for name, feed in feeds.items() if Mailbox(database).handed_back() else ():
+                for part in rejected(folder, database, feeds, Choice([name])):
+                    feed.mailbox.mark(part.filter(status="resent")["key"])
 
 
 def _deliver(definition: Definition, names: list[str], store: Checkpoints, folder: Path) -> None:

@@ -1,21 +1,22 @@
 """Reads what an analytic has set aside or not yet delivered, also while it runs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
-from wakeline.analytic.set_aside.rejected import FILE, KEPT_SCHEMA, OLDER_FILE
+from wakeline.analytic.set_aside.rejected import FILE, OLDER_FILE, dropped_from, read_rejected
+from wakeline.analytic.set_aside.shared_feeds import keyed_by_content, shared_feeds
 from wakeline.core.columns import INSTANT
-from wakeline.core.errors import ConfigError, RunError
+from wakeline.core.errors import ConfigError
 from wakeline.core.output import SEQUENCE
 from wakeline.core.schema import Schema, conform
 from wakeline.engine.outcome import REJECTED
 from wakeline.formats.encoders import json_lines
 from wakeline.store.checkpoints import shared_database, state_folder
 from wakeline.store.database import Database
+from wakeline.store.feed_rejects import FeedRejects
 from wakeline.store.mailbox import Mailbox
 from wakeline.store.queues import REASON, REFUSED_AT, ROW_ID, Batch, Queue, Queues
 
@@ -27,7 +28,6 @@ LISTING = Schema(
     }
 )
 
-_BYTES_AT_ONCE = 8 * 2**20
 _ROWS_AT_ONCE = 10_000
 
 
@@ -72,47 +72,85 @@ def chosen_queues(database: Database, choice: Choice) -> list[Queue]:
     return [each for each in queues if each.output != REJECTED and choice.has_item(each.output)]
 
 
+def queue_folders(folder: Path) -> tuple[Path, Path]:
+    """A server keeps the queues of an analytic's outputs for alarms in a state of their own."""
+    return folder, folder / "alarms"
+
+
 def listing(folder: Path, choice: Choice) -> Iterator[pl.DataFrame]:
     """Parts with the columns of LISTING."""
-    with shared_database(folder) as database:
-        for part in _parts(folder, database, choice):
-            chosen = choice.among(conform(part, LISTING.columns))
-            if chosen.height:
-                yield chosen
+    for part in _parts(folder, choice):
+        chosen = choice.among(conform(part, LISTING.columns))
+        if chosen.height:
+            yield chosen
 
 
-def rejected(folder: Path, database: Database, choice: Choice) -> Iterator[pl.DataFrame]:
-    """The chosen items' rejected rows and values, oldest first."""
-    status = status_of_rejects(Mailbox(database))
+def count_dropped(folder: Path) -> int:
+    """The rejected rows that can no longer be listed."""
+    with shared_database(folder) as database, shared_feeds(folder, database) as feeds:
+        return dropped_from(folder).rows + sum(feed.dropped.rows for feed in feeds.values())
+
+
+def rejected(
+    folder: Path, database: Database, feeds: Mapping[str, FeedRejects], choice: Choice
+) -> Iterator[pl.DataFrame]:
+    """The chosen items' rejected rows and values: the analytic's own, then its shared feeds'.
+
+    Each has the `key` under which it is handed back.
+    """
+    mailbox, copies = Mailbox(database), []
+    status = _status(mailbox.handed_back())
     for name in (OLDER_FILE, FILE):
-        for rows in _read(folder / name):
-            part = rows.with_columns(status=status, item="from")
-            yield part.filter(pl.col("item").is_in(list(choice.items))) if choice.items else part
+        for rows in read_rejected(folder / name):
+            part = rows.with_columns(status=status, item="from", key="id")
+            part = part.filter(pl.col("item").is_in(list(choice.items))) if choice.items else part
+            is_copy = part["item"].is_in(list(feeds))
+            copies.append(part.filter(is_copy))
+            yield part.filter(~is_copy)
+    for name, feed in feeds.items():
+        if copies:
+            own = keyed_by_content(pl.concat(copies).filter(item=name), feed)
+            shared = _status(feed.mailbox.handed_back(), "key")
+            yield own.with_columns(
+                status=pl.when(status="rejected").then(shared).otherwise("status")
+            )
+        yield from rejected_by(feed, name) if choice.has_item(name) else ()
 
 
-def status_of_rejects(mailbox: Mailbox) -> pl.Expr:
-    handed_back = pl.Series(mailbox.handed_back(), dtype=pl.String).implode()
+def rejected_by(feed: FeedRejects, name: str) -> Iterator[pl.DataFrame]:
+    status = _status(feed.mailbox.handed_back())
+    return (part.with_columns(status=status, item=pl.lit(name), key="id") for part in feed.parts())
+
+
+def _status(handed_back: list[str], key: str = "id") -> pl.Expr:
     return (
         pl.when(~pl.col("dropped"))
         .then(pl.lit("nulled"))
-        .when(pl.col("id").is_in(handed_back))
+        .when(pl.col(key).is_in(pl.Series(handed_back, dtype=pl.String).implode()))
         .then(pl.lit("resent"))
         .otherwise(pl.lit("rejected"))
     )
 
 
-def _parts(folder: Path, database: Database, choice: Choice) -> Iterator[pl.DataFrame]:
-    yield from rejected(folder, database, choice)
-    for queue in chosen_queues(database, choice):
-        for batch in queue.undelivered() if choice.has_status("undelivered") else ():
-            yield _shown(batch, queue, "undelivered", pl.col(REASON), pl.col(REFUSED_AT))
-        standing = queue.standing()
-        position = standing.delivered
-        while choice.has_status("queued") and position < standing.enqueued:
-            if (waiting := queue.read(position, _ROWS_AT_ONCE)) is None:
-                break
-            position = waiting.rows[SEQUENCE][-1] + 1
-            yield _shown(waiting, queue, "queued", pl.lit(standing.error), pl.lit(None))
+def _parts(folder: Path, choice: Choice) -> Iterator[pl.DataFrame]:
+    with shared_database(folder) as database, shared_feeds(folder, database) as feeds:
+        yield from rejected(folder, database, feeds, choice)
+    for each in queue_folders(folder):
+        with shared_database(each) as database:
+            for queue in chosen_queues(database, choice):
+                yield from _not_delivered(queue, choice)
+
+
+def _not_delivered(queue: Queue, choice: Choice) -> Iterator[pl.DataFrame]:
+    for batch in queue.undelivered() if choice.has_status("undelivered") else ():
+        yield _shown(batch, queue, "undelivered", pl.col(REASON), pl.col(REFUSED_AT))
+    standing = queue.standing()
+    position = standing.delivered
+    while choice.has_status("queued") and position < standing.enqueued:
+        if (waiting := queue.read(position, _ROWS_AT_ONCE)) is None:
+            break
+        position = waiting.rows[SEQUENCE][-1] + 1
+        yield _shown(waiting, queue, "queued", pl.lit(standing.error), pl.lit(None))
 
 
 def _shown(batch: Batch, queue: Queue, status: str, reason: pl.Expr, time: pl.Expr) -> pl.DataFrame:
@@ -125,18 +163,3 @@ def _shown(batch: Batch, queue: Queue, status: str, reason: pl.Expr, time: pl.Ex
         time=time,
         reason=reason,
     )
-
-
-def _read(path: Path) -> Iterator[pl.DataFrame]:
-    try:
-        with suppress(FileNotFoundError), path.open("rb") as file:
-            while lines := file.readlines(_BYTES_AT_ONCE):
-                # The last line may still be being written.
-                if whole := b"".join(lines).rpartition(b"\n")[0].strip():
-                    yield pl.read_ndjson(whole, schema=dict(KEPT_SCHEMA.columns))
-                if not lines[-1].endswith(b"\n"):
-                    return
-    except OSError as error:
-        raise RunError(f"Cannot read '{path}': {error.strerror}.") from None
-    except pl.exceptions.PolarsError:
-        raise RunError(f"'{path}' has a line that is not a rejected row.") from None

@@ -50,7 +50,7 @@ class LogInbox(Inbox):
         self.disk = DiskWatch(alarms, log)
         # The latest records lacked a key field, and no good row has come since.
         self.is_keyless = False
-        self.accepted = self.rejected = 0
+        self.accepted = 0
         self.last_row: int | None = None
         # Whoever holds `writing` may put another writer in this one's place.
         self.writer, self.writing = writer, Lock()
@@ -158,7 +158,6 @@ class LogInbox(Inbox):
         for ticket, receipt in zip(new, receipts, strict=True):
             ticket.result = receipt
             self.accepted += receipt.accepted
-            self.rejected += receipt.rejected
         if any(each.accepted for each in receipts):
             self.last_row = wall_time()
         self.key_fields.report(self.writer.key_trouble)

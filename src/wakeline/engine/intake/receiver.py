@@ -1,13 +1,14 @@
 """A feed's way from its connection to its log."""
 
 from collections.abc import Callable, Sequence, Set
-from threading import Event
+from contextlib import suppress
+from threading import Event, Lock
 
 from pydantic import JsonValue
 
 from wakeline.core.alarms import Alarms
-from wakeline.core.errors import WakelineError
-from wakeline.core.receiving import Receipt, ReceivingFeed
+from wakeline.core.errors import DiskFullError, WakelineError
+from wakeline.core.receiving import OverloadedError, Receipt, ReceivingFeed
 from wakeline.core.schema import Key
 from wakeline.core.units import to_datetime
 from wakeline.engine.intake.inbox import LogInbox
@@ -31,6 +32,7 @@ class Receiver:
     ) -> None:
         """`backlog` gives the bytes that wait to be read. `wake` is called after each commit."""
         self._name, self._feed, self._log = name, feed, log
+        self._taking_mail = Lock()
         self.inbox = LogInbox(
             name,
             log,
@@ -40,12 +42,12 @@ class Receiver:
             alarms=alarms,
             wake=wake,
         )
-        self.supervisor = Supervisor(name, feed, self.inbox)
+        self.supervisor = Supervisor(name, feed, self.inbox, self.take_mail)
 
     def start(self) -> None:
         if self.inbox.stop.is_set():
             self.inbox.stop = Event()
-            self.supervisor = Supervisor(self._name, self._feed, self.inbox)
+            self.supervisor = Supervisor(self._name, self._feed, self.inbox, self.take_mail)
         self.supervisor.start()
 
     def stop(self) -> None:
@@ -61,6 +63,13 @@ class Receiver:
         put = Put([record.encode() for record in records], is_resent=True)
         return self.inbox.submit(put, wait=False)
 
+    def take_mail(self) -> None:
+        """Read the rejected records that were handed back. What finds no room stays for later."""
+        with self._taking_mail, suppress(OverloadedError, DiskFullError):
+            while mail := self.inbox.writer.mailbox.oldest():
+                records = [record.encode() for *_, record in mail]
+                self.inbox.submit(Put(records, is_resent=True, mail=mail[-1][0]), wait=False)
+
     @property
     def is_down(self) -> bool:
         return self.inbox.stop.is_set() or self.supervisor.brings_no_rows()
@@ -71,7 +80,7 @@ class Receiver:
 
     @property
     def health(self) -> dict[str, JsonValue]:
-        """The counts are of this process."""
+        """`accepted` and `failures` are of this process."""
         inbox = self.inbox
         last_row = inbox.last_row and to_datetime(inbox.last_row).isoformat()
         return {
@@ -79,7 +88,7 @@ class Receiver:
             "cause": inbox.disk.cause or inbox.connection.cause or inbox.key_fields.cause or None,
             "last_row": last_row.replace("+00:00", "Z") if last_row else None,
             "accepted": inbox.accepted,
-            "rejected": inbox.rejected,
+            "rejected": self._log.rejected,
             "failures": self.supervisor.failures,
         }
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Set
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
 
 from pydantic import JsonValue
 
@@ -16,7 +15,7 @@ from wakeline.core.schema import Key
 from wakeline.engine.intake.log_stream import LogStream
 from wakeline.engine.intake.position import resume, start_anew
 from wakeline.engine.intake.receiver import Receiver
-from wakeline.store.feed_log import FeedLog, Mark
+from wakeline.store.feed_log import FeedLog, Mark, log_path
 
 
 def open_stream(
@@ -34,7 +33,7 @@ def open_stream(
 
     With no `folder`, nothing is kept. `wake` is called whenever rows have reached the log.
     """
-    log = FeedLog(folder / "feeds" / f"{quote(name, safe='')}.sqlite" if folder else None)
+    log = FeedLog(log_path(folder, name) if folder else None)
     try:
         taken = (
             start_anew(name, log, feed) if cursor is None else resume(name, log, cursor, log.start)

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from threading import Thread
 
@@ -23,7 +23,10 @@ _MOST_STOP_S = 10.0
 
 
 class Supervisor:
-    def __init__(self, name: str, feed: ReceivingFeed, inbox: LogInbox) -> None:
+    def __init__(
+        self, name: str, feed: ReceivingFeed, inbox: LogInbox, take_mail: Callable[[], None]
+    ) -> None:
+        self._take_mail = take_mail
         self._name, self._feed, self._inbox = name, feed, inbox
         self._threads: list[Thread] = []
         self.failures = 0
@@ -86,6 +89,7 @@ class Supervisor:
             inbox.key_fields.review()
             with suppress(RunError):
                 inbox.disk.review()
+                self._take_mail()
 
     def brings_no_rows(self) -> bool:
         inbox = self._inbox

@@ -7,20 +7,18 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from wakeline.core.columns import TIME
 from wakeline.core.frames import without
 from wakeline.core.receiving import Receipt, ReceivingFeed
 from wakeline.core.schema import Key, Schema
-from wakeline.engine.early_rows import MAX_FUTURE
 from wakeline.engine.intake import replies
 from wakeline.engine.intake.decoding import SENDER, Message, refused
 from wakeline.engine.intake.edits import Labels, read_again
 from wakeline.engine.intake.reading import Haul, MessageReader
 from wakeline.store.feed_keys import FeedKeys
 from wakeline.store.feed_log import GONE, REJECTED, FeedLog
+from wakeline.store.mailbox import Mailbox
 
 # What the log keeps beside its entries.
 SCHEMA, CURSOR, REPLY = "schema", "cursor", "reply"
@@ -33,6 +31,8 @@ class Put:
     key: str | None = None
     reply: Literal["rows", "snapshot"] | None = None
     is_resent: bool = False
+    # The last number in the log's mailbox that the messages are from.
+    mail: int | None = None
     # Why the feed itself refuses the messages.
     refusal: str | None = None
 
@@ -40,7 +40,7 @@ class Put:
 class LogWriter:
     def __init__(self, log: FeedLog, feed: ReceivingFeed, needs: Set[Key]) -> None:
         self._log, self.keys, self.labels = log, FeedKeys(log.database), Labels(feed, needs)
-        self._max_future = MAX_FUTURE if feed.max_future is None else feed.max_future
+        self.mailbox = Mailbox(log.database)
         self._saved, self.cursor = log.note(SCHEMA), log.note(CURSOR)
         self._reply = log.frame(REPLY)
         self._reader, self._reading = MessageReader(feed, needs, self._saved), Lock()
@@ -72,7 +72,7 @@ class LogWriter:
         rejects = pl.concat(haul.rejects) if haul.rejects else None
         if rejects is not None:
             entries.append((REJECTED, rejects.sort(SENDER, maintain_order=True).drop(SENDER)))
-        receipts = self._receipts(len(puts), rows, rejects, schema, received)
+        receipts = _receipts(len(puts), rows, rejects)
         cursor = next((put.cursor for put in puts[::-1] if put.cursor is not None), self.cursor)
         keys = {put.key: each for put, each in zip(puts, receipts, strict=True) if put.key}
 
@@ -85,6 +85,8 @@ class LogWriter:
                 self._log.set_frame(REPLY, reply)
             if keys:
                 self.keys.add(keys, received)
+            for through in filter(None, (put.mail for put in puts)):
+                self.mailbox.remove(through)
             with self._reading:
                 self.schema = self._reader.schema
         self._saved, self.cursor, self._reply = saved, cursor, reply
@@ -114,26 +116,17 @@ class LogWriter:
                 haul.rejects += [refused(Message(sender, m), put.refusal) for m in put.messages]
         return haul
 
-    def _receipts(
-        self,
-        senders: int,
-        rows: pl.DataFrame | None,
-        rejects: pl.DataFrame | None,
-        schema: Schema | None,
-        received: int,
-    ) -> list[Receipt]:
-        def by_sender(column: pl.Series) -> NDArray[np.intp]:
-            return np.bincount(column.to_numpy(), minlength=senders)
 
-        accepted = rejected = np.zeros(senders, np.intp)
-        if rows is not None:
-            if schema and schema.has("track"):
-                # The engine sets these aside, but their sender should hear of it.
-                rejected = by_sender(rows[SENDER].filter(rows[TIME] > received + self._max_future))
-            accepted = by_sender(rows[SENDER]) - rejected
-        if rejects is not None:
-            rejected = rejected + by_sender(rejects[SENDER].filter(rejects["dropped"]))
-        return list(map(Receipt, accepted.tolist(), rejected.tolist()))
+def _receipts(
+    senders: int, rows: pl.DataFrame | None, rejects: pl.DataFrame | None
+) -> list[Receipt]:
+    accepted = rejected = np.zeros(senders, np.intp)
+    if rows is not None:
+        accepted = np.bincount(rows[SENDER].to_numpy(), minlength=senders)
+    if rejects is not None:
+        dropped = rejects[SENDER].filter(rejects["dropped"])
+        rejected = np.bincount(dropped.to_numpy(), minlength=senders)
+    return list(map(Receipt, accepted.tolist(), rejected.tolist()))
 
 
 def _is_same(one: pl.DataFrame | None, other: pl.DataFrame | None) -> bool:

@@ -37,6 +37,8 @@ class SetAside(Report):
     """The last of those that were asked for, last first."""
     counts: dict[Fate, int]
     """Of all that were asked for."""
+    dropped: int
+    """How many rejected rows were ever deleted for want of room."""
 
 
 class Resending(Asking):
@@ -74,7 +76,8 @@ def list_set_aside(
     scrub = scrubber(workspace, kind, name)
     page = last.reverse().slice(offset).iter_rows(named=True)
     rows = [SetAsideRow(**row | {"reason": row["reason"] and scrub(row["reason"])}) for row in page]
-    return SetAside(rows=rows, counts=counts)
+    dropped = set_aside.count_dropped(workspace, kind, name)
+    return SetAside(rows=rows, counts=counts, dropped=dropped)
 
 
 @router.post("/resend")

@@ -7,6 +7,9 @@ import polars as pl
 
 from wakeline.core.columns import HIDDEN, RECEIVED, TIME, TRACK, X, Y
 from wakeline.core.connector import Recording
+from wakeline.core.receiving import ReceivingFeed
+from wakeline.core.units import wall_time
+from wakeline.engine.early_rows import PASSES_AHEAD
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
 
 MOST_TRACKS = 50_000
@@ -37,6 +40,8 @@ class Tracks:
         # Each track's latest row, with or without a position.
         self._rows = pl.DataFrame(schema={TRACK: pl.String(), TIME: pl.Int64()})
         self._cursor = feed.last
+        # Rows that are dated ahead wait for their own time, as they do in an analytic.
+        self._held = pl.DataFrame()
         # Without track ids, each place counts as a track.
         self.has_ids = True
         if batches := list(_lately(feed)):
@@ -54,6 +59,8 @@ class Tracks:
         if self._feed.last > self._cursor:
             table, self._cursor = self._feed.after(self._cursor, _MOST_ROWS_READ)
             self._add(table.rows, version)
+        elif self._held.height:
+            self._add(self._held.clear(), version)
 
     def positions(self, after: int) -> pl.DataFrame:
         """Those of later versions, each track's together and in order."""
@@ -63,6 +70,10 @@ class Tracks:
         return self._rows.filter(pl.col(TRACK) == track)
 
     def _add(self, rows: pl.DataFrame, version: int) -> None:
+        if isinstance(self._settings, ReceivingFeed) and TRACK in rows and TIME in rows:
+            rows = pl.concat([self._held, rows], how="diagonal_relaxed")
+            is_held = (rows[TIME] - rows[RECEIVED] > PASSES_AHEAD) & (rows[TIME] > wall_time())
+            self._held, rows = rows.filter(is_held).tail(_MOST_ROWS_READ), rows.filter(~is_held)
         if rows.is_empty() or TIME not in rows or not (TRACK in rows or X in rows):
             return
         self.has_ids = TRACK in rows

@@ -1,48 +1,32 @@
-"""What a hosted feed has rejected. Each of its readers has a copy, and only its own goes back."""
+"""Listing the rows that a hosted feed has rejected, and giving them to it again."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
-from wakeline.analytic.set_aside.undelivered import LISTING, status_of_rejects
+from wakeline.analytic.set_aside.shared_feeds import keyed_by_content
+from wakeline.analytic.set_aside.undelivered import LISTING, rejected_by
 from wakeline.core.schema import conform
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
 
 
 def rejects_of(feed: HostedFeed) -> Iterator[pl.DataFrame]:
     """Parts with the columns of LISTING, oldest first."""
-    status = status_of_rejects(feed.mailbox)
-    for part in reversed(list(feed.rejected())):
-        rows = part.with_columns(status=status, item=pl.lit(feed.name), time="received")
-        yield conform(rows, LISTING.columns)
+    return (conform(part, LISTING.columns) for part in rejected_by(feed.rejects, feed.name))
 
 
-def whole(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    return pl.concat([LISTING.empty(), *parts])
-
-
-def originals(feed: HostedFeed, copies: Sequence[str]) -> pl.DataFrame:
-    """The feed's own rejects that have these records."""
-    records = pl.Series(copies, dtype=pl.String).implode()
-    return whole(part.filter(pl.col("record").is_in(records)) for part in rejects_of(feed))
-
-
-def send_back(feed: HostedFeed, rows: pl.DataFrame) -> int:
-    """What the feed cannot take now stays in its mailbox, for the next time."""
-    dropped = rows.filter(status="rejected").select("id", "item", "record").drop_nulls()
-    with feed.handing_back:
-        count = feed.mailbox.post(dropped.iter_rows())
-        while True:
-            with feed.mailbox.take() as waiting:
-                if not waiting:
-                    return count
-                feed.resend(waiting[feed.name])
+def send_back(feed: HostedFeed, parts: Iterable[pl.DataFrame]) -> int:
+    """Returns how many had not gone back before."""
+    # All are found first: a record that is rejected again must not come round in this call.
+    found = [part.filter(status="rejected").select("id", "item", "record") for part in parts]
+    count = sum(feed.rejects.mailbox.post(part.iter_rows()) for part in found)
+    feed.take_mail()
+    return count
 
 
 def hand_back_copies(feed: HostedFeed, copies: Sequence[str]) -> None:
-    """Records from an analytic, which another may have handed back before."""
-    own = originals(feed, copies)
-    send_back(feed, own)
-    known = set(own["record"])
-    if others := [record for record in copies if record not in known]:
-        feed.resend(others)
+    """Records from an analytic's own mailbox, which another may have handed back before."""
+    records = pl.DataFrame({"record": copies}, {"record": pl.String})
+    others = keyed_by_content(records, feed.rejects)
+    feed.rejects.mailbox.post(others.select("key", pl.lit(feed.name), "record").iter_rows())
+    send_back(feed, (part.join(records, "record", "semi") for part in rejects_of(feed)))

@@ -1,29 +1,29 @@
 """A feed in the server's process. It fills one log, which any number of analytics read."""
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
-import polars as pl
-
 from wakeline.analytic.defining.definition import Definition
 from wakeline.core.alarms import Alarms
 from wakeline.core.clock import doubt
-from wakeline.core.columns import INSTANT
+from wakeline.core.columns import RECEIVED
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Table
-from wakeline.core.errors import ConfigError, DiskFullError, RunError, under
-from wakeline.core.receiving import Inbox, Receipt, ReceivingFeed
+from wakeline.core.errors import DiskFullError, RunError, under
+from wakeline.core.receiving import Inbox, ReceivingFeed
 from wakeline.core.schema import Key, Schema
 from wakeline.core.units import DAY
+from wakeline.engine.early_rows import too_early
 from wakeline.engine.intake.edits import Labels
 from wakeline.engine.intake.lent import NEEDS, reading_of
 from wakeline.engine.intake.log_stream import Reading, read_between
 from wakeline.engine.intake.receiver import Receiver
 from wakeline.engine.intake.writer import CURSOR, REPLY, SCHEMA
 from wakeline.store.feed_log import BATCH_ROWS, FeedLog, Mark
-from wakeline.store.mailbox import Mailbox
+from wakeline.store.feed_rejects import FeedRejects
 from wakeline.workspace.hosting.pump import Pump
 from wakeline.workspace.hosting.rates import Rate
 from wakeline.workspace.hosting.readers import Readers, Start
@@ -45,11 +45,9 @@ class HostedFeed:
             self._view = FeedLog(path, is_writer=False)
             opened.callback(self._view.database.close)
             self.readers = Readers(self._log)
-            # Remembers which rejected rows were handed back.
-            self.mailbox = Mailbox(self._log.database)
+            self.rejects = FeedRejects(self._view)
             self._opened = opened.pop_all()
         self.alarms, self._rate, self._viewing = Alarms(), Rate(), Lock()
-        self.handing_back = Lock()
         self.feed: Feed | Recording | None = None
         # The analytics whose processes are reading now.
         self.reading: Set[str] = frozenset()
@@ -107,7 +105,10 @@ class HostedFeed:
         self.readers.place(analytic, start)
 
     def trim(self, now: int, started: Set[str]) -> None:
-        """Let go of rows that are past `retain`, and that every started analytic has read."""
+        """Let go of rows that are past `retain`, and that every started analytic has read.
+
+        Rejected rows stay.
+        """
         log, is_replay = self._log, isinstance(self.feed, Recording)
         unread = min(() if is_replay else self.readers.marks(started), default=log.end)
         until = now - doubt() - getattr(self.feed, "retain", DAY)
@@ -116,7 +117,12 @@ class HostedFeed:
             for _ in range(_BATCHES_TRIMMED_AT_ONCE):
                 if log.start >= unread or not (old := log.next_batch(log.start, until)):
                     break
+                self.rejects.keep(min(old, unread).entry, now)
                 log.trim(min(old, unread))
+        if cause := self.rejects.dropped.cause(now):
+            self.alarms.start("rows_dropped", self.name, cause)
+        else:
+            self.alarms.end("rows_dropped", self.name)
 
     def note_rate(self) -> None:
         self._rate.note(self._log.end.rows)
@@ -189,20 +195,19 @@ class HostedFeed:
             yield self._between(start, end)
             end = start
 
-    def rejected(self) -> Iterator[pl.DataFrame]:
-        """The rejected rows that are kept, each with an `id` and `received`. Newest batch first."""
-        for mark, rows in self._view.rejected():
-            row_id = pl.format(f"{self._log.identity}-{mark.entry}-{{}}", pl.int_range(pl.len()))
-            yield rows.with_columns(id=row_id, received=pl.lit(mark.received).cast(INSTANT))
-
-    def resend(self, records: Sequence[str]) -> Receipt:
-        if not isinstance(self._filler, Receiver):
-            raise ConfigError("This feed makes its own rows, so none can be handed back.")
-        return self._filler.resend(records)
+    def take_mail(self) -> None:
+        """Read the rejected records that were handed back, without waiting for the next look."""
+        if isinstance(self._filler, Receiver):
+            self._filler.take_mail()
 
     def _between(self, start: Mark, end: Mark) -> Table:
         with self._viewing:
-            return read_between(self._view, self._reading, start, end)
+            table = read_between(self._view, self._reading, start, end)
+        if not isinstance(self.feed, ReceivingFeed):
+            return table
+        # Logged by an earlier release, or before an edit. No analytic takes them either.
+        is_early = too_early(table.rows, table.rows[RECEIVED], self.feed.max_future)
+        return table if is_early is None else replace(table, rows=table.rows.filter(~is_early))
 
     def _adopt(self, feed: Feed | Recording, needs: list[Key]) -> None:
         log, origin = self._log, [feed.kind, str(feed.reads() or "")]

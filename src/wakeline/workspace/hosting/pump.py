@@ -32,7 +32,7 @@ class Pump:
     ) -> None:
         self._name, self._feed, self._log, self._wake = name, feed, log, wake
         self._stop, self._thread = Event(), Thread(target=self._run, daemon=True)
-        self._state, self._accepted, self._rejected = "stopped", 0, 0
+        self._state, self._accepted = "stopped", 0
         self.fatal: WakelineError | None = None
         if isinstance(feed, GeneratedFeed):
             with log.database.transaction():
@@ -55,7 +55,7 @@ class Pump:
     @property
     def health(self) -> dict[str, JsonValue]:
         last_row = to_datetime(self._log.end.received).isoformat() if self._accepted else None
-        counts = {"accepted": self._accepted, "rejected": self._rejected}
+        counts = {"accepted": self._accepted, "rejected": self._log.rejected}
         cause = self.fatal.message if self.fatal else None
         return {"state": self._state, "cause": cause, "last_row": last_row, **counts}
 
@@ -92,7 +92,6 @@ class Pump:
             self._log.set_note(CURSOR, cursor)
             self._note_schema(table.schema)
         self._accepted += rows.height
-        self._rejected += int(table.rejects["dropped"].sum())
         self._wake()
 
     def _note_schema(self, schema: Schema) -> None:
