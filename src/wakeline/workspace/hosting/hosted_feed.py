@@ -49,7 +49,7 @@ class HostedFeed:
             self._opened = opened.pop_all()
         self.alarms, self._rate, self._viewing = Alarms(), Rate(), Lock()
         self.feed: Feed | Recording | None = None
-        # The analytics whose processes are reading now.
+        # The analytics that are started, whether or not their processes are up.
         self.reading: Set[str] = frozenset()
         self._filler: Receiver | Pump | None = None
         self._definition: Definition
@@ -237,7 +237,9 @@ class HostedFeed:
     def _backlog(self) -> int:
         """Of the quickest reader, so that one which is stuck holds back nobody's senders."""
         end = self._log.end
-        return end.size - max(self.readers.marks(self.reading), default=end).size
+        quickest = max(self.readers.marks(self.reading), default=end)
+        # What was let go of while it was stopped waits for nobody.
+        return end.size - max(quickest, self._log.start).size
 
 
 def _form(feed: Feed | Recording) -> tuple[bool, str]:
