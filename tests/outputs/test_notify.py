@@ -3,6 +3,7 @@ import json
 import logging
 from email import policy
 
+import polars as pl
 import pytest
 from aiosmtpd.controller import Controller
 
@@ -18,7 +19,8 @@ from tests.outputs.suite import (
 from tests.servers import free_port
 from wakeline.connectors.notify import NotifyOutput
 from wakeline.core.errors import ConfigError
-from wakeline.store.queues import REASON
+from wakeline.engine.delivery import timing
+from wakeline.store.queues import REASON, Queues
 
 
 class MailServer(Peer):
@@ -130,6 +132,73 @@ def test_a_retry_repeats_nothing_to_the_other_addresses(peer, tmp_path, answer):
         peer.answers.clear()
         assert run.finish() == 0
     assert peer.recipients() == [["b@example.com"], ["a@example.com"]]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        "to=a@example.com,b@example.com",
+        "to=b@example.com&cc=a@example.com",
+        "to=a@example.com&bcc=b@example.com",
+    ],
+)
+def test_a_full_mailbox_holds_up_nobody_in_the_same_url(peer, tmp_path, others, monkeypatch):
+    monkeypatch.setattr(timing, "PATIENCE", 0.1)
+    peer.answers["a@example.com"] = "452 4.2.2 Mailbox full"
+    with Run(tmp_path, {"out": peer.output(to=f"{peer.url}&{others}")}) as run:
+        run.send(make_rows(range(3)))
+        run.until(lambda: ("recipient_stuck", "out") in run.alarms.active)
+        assert "a@example.com: 452" in run.alarms.active["recipient_stuck", "out"].cause
+        run.until(lambda: len(peer.mails) == 3)
+        peer.answers.clear()
+        run.until_delivered()
+        run.until(lambda: not run.alarms.active)
+    assert peer.recipients() == [["b@example.com"]] * 3 + [["a@example.com"]] * 3
+    assert [each["n"] for each in peer.received()] == [0, 1, 2] * 2
+
+
+def test_a_url_that_is_down_holds_up_no_other(peer, receiver, tmp_path):  # noqa: F811
+    peer.go_down()
+    urls = [peer.url + "&to={{ note }}", receiver.url.replace("http", "json")]
+    with Run(tmp_path, {"out": peer.output(to=urls)}) as run:
+        run.send(make_rows(range(3), dict.fromkeys(range(3), "a@example.com")))
+        run.until(lambda: len(receiver.received()) == 3)
+        peer.come_up()
+        assert run.finish() == 0
+    assert [each["n"] for each in peer.received()] == [0, 1, 2]
+    assert len(receiver.received()) == 3
+
+
+def test_a_row_that_is_resent_goes_only_to_those_who_refused_it(peer, tmp_path):
+    peer.answers["a@example.com"] = "550 5.1.1 No such user"
+    with Run(
+        tmp_path, {"out": peer.output(to=f"{peer.url}&to=a@example.com,b@example.com")}
+    ) as run:
+        run.send(make_rows([0]))
+        run.until(run.undelivered)
+        peer.answers.clear()
+        assert Queues(run.store.database).all()[0].requeue(pl.lit(True)) == 1
+        assert run.finish() == 0
+    assert peer.recipients() == [["b@example.com"], ["a@example.com"]]
+
+
+@pytest.mark.parametrize(
+    ("after", "got", "undelivered"),
+    [("b@example.com,c@example.com", [["c@example.com"]], 0), ("b@example.com", [], 1)],
+)
+def test_messages_that_wait_follow_an_edit_of_their_recipient(
+    peer, tmp_path, after, got, undelivered
+):
+    peer.answers["a@example.com"] = "452 4.2.2 Mailbox full"
+    with Run(
+        tmp_path, {"out": peer.output(to=f"{peer.url}&to=a@example.com,b@example.com")}
+    ) as run:
+        run.send(make_rows([0]))
+        run.until_failing()
+    with Run(tmp_path, {"out": peer.output(to=f"{peer.url}&to={after}")}) as run:
+        assert run.finish() == 0
+        assert len(run.undelivered()) == undelivered
+    assert peer.recipients() == [["b@example.com"], *got]
 
 
 def test_a_web_service_is_retried_or_refuses_and_its_address_is_not_logged(

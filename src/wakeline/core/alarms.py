@@ -21,6 +21,7 @@ Trouble = Literal[
     "fences_unusable",
     "many_tracks",
     "output_stuck",
+    "recipient_stuck",
     "rows_refused",
     "rows_dropped",
     "disk_full",

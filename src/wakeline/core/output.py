@@ -1,7 +1,7 @@
 """What the engine asks of outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
@@ -21,6 +21,10 @@ from wakeline.core.schema import Key, Schema
 SEQUENCE = f"{HIDDEN}sequence"
 # A text field on the rows of an at-least-once output. It is the same on every attempt.
 EVENT_ID = "event_id"
+# Text, on a row that comes again after PartlyDelivered: the recipients that are not to get it,
+# with spaces between, and the one for which it was deferred.
+SERVED = f"{HIDDEN}served"
+RECIPIENT = f"{HIDDEN}recipient"
 # In a `Delivery.identity`, what comes before this stands for the output through every restart.
 EPOCH_MARK = "."
 
@@ -62,6 +66,22 @@ class NotDelivered(RunError):  # noqa: N818
         self.refused = refused or {}
         # The seconds that the destination asked for.
         self.retry_after = retry_after
+
+
+class PartlyDelivered(NotDelivered):
+    """An `append` of one row, which not all of its recipients have. Each is known by a key."""
+
+    def __init__(
+        self,
+        recipients: Set[str],
+        deferred: Mapping[str, str | None],
+        refused_by: Mapping[str, str],
+    ) -> None:
+        reason = " ".join(dict.fromkeys(refused_by.values()))
+        super().__init__(reason, taken=1, refused={0: reason} if reason else None)
+        self.recipients, self.refused_by = recipients, refused_by
+        # Those for which it must be kept, with the cause; None if earlier rows wait for them.
+        self.deferred = deferred
 
 
 class StillQueuedError(RunError):
@@ -110,6 +130,8 @@ class Appender(ABC):
 
     # The most rows that one `append` takes.
     most_rows: int = 100_000
+    # Set by the engine: the recipients for which rows wait. A later row must wait behind those.
+    deferred: Collection[str] = ()
 
     @property
     def mark(self) -> JsonValue:

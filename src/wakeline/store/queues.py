@@ -50,7 +50,16 @@ _TABLES = (
     """TABLE IF NOT EXISTS undelivered (
         number INTEGER PRIMARY KEY, output TEXT, rows INTEGER, schema TEXT, arrow BLOB)""",
     "INDEX IF NOT EXISTS undelivered_by_output ON undelivered (output, rows)",
+    # A row that has left the queue, once for each recipient that has yet to take it.
+    """TABLE IF NOT EXISTS deferred (
+        number INTEGER PRIMARY KEY, output TEXT, recipient TEXT, cause TEXT,
+        schema TEXT, arrow BLOB)""",
+    "INDEX IF NOT EXISTS deferred_by_recipient ON deferred (output, recipient)",
 )
+_STANDING = """SELECT enqueued, delivered,
+    coalesce(error, (SELECT cause FROM deferred WHERE output = ?1 LIMIT 1)),
+    (SELECT count(*) FROM deferred WHERE output = ?1)
+    FROM queues WHERE output = ?1"""
 _EPOCH_AT = """SELECT
     (SELECT epoch FROM epochs WHERE start <= ?1 AND output = ?2 ORDER BY start DESC LIMIT 1),
     (SELECT min(start) FROM epochs WHERE start > ?1 AND output = ?2)"""
@@ -69,15 +78,22 @@ class Batch:
         return replace(self, rows=self.rows[part])
 
 
+class Deferred(NamedTuple):
+    recipient: str
+    cause: str
+    row: Batch
+
+
 class Standing(NamedTuple):
     enqueued: int
     delivered: int
     # Why the last attempt failed, if it did.
     error: str | None
+    deferred: int
 
     @property
     def queued(self) -> int:
-        return self.enqueued - self.delivered
+        return self.enqueued - self.delivered + self.deferred
 
 
 class Queues:
@@ -108,8 +124,7 @@ class Queue:
         self._schema_of = lru_cache(maxsize=1)(partial(StoredSchema.load, database))
 
     def standing(self) -> Standing:
-        query = "SELECT enqueued, delivered, error FROM queues WHERE output = ?"
-        return Standing(*self._run(query)[0])
+        return Standing(*self._run(_STANDING)[0])
 
     def mark(self) -> JsonValue:
         mark: JsonValue = json.loads(self._run("SELECT mark FROM queues WHERE output = ?")[0][0])
@@ -156,8 +171,16 @@ class Queue:
         rows = _numbered(pl.concat(tables, how="diagonal_relaxed"), first, epoch)
         return Batch(rows[max(position - first, 0) :], self._schema_of(digest), epoch)
 
-    def advance(self, position: int, mark: JsonValue, refused: Batch | None = None) -> None:
-        """All rows before `position` are dealt with. `refused` has REASON and REFUSED_AT."""
+    def advance(
+        self,
+        position: int,
+        mark: JsonValue,
+        refused: Batch | None = None,
+        deferred: Collection[Deferred] = (),
+        settled: int | None = None,
+    ) -> None:
+        """All rows before `position` are dealt with, and so is the deferred row with the number
+        `settled`. `refused` has REASON and REFUSED_AT."""
         with self.database.transaction():
             self._run("DELETE FROM queued WHERE stop <= ? AND output = ?", position)
             self._run(_DROP_PAST_EPOCHS, position)
@@ -165,6 +188,34 @@ class Queue:
             self._run(statement, position, json.dumps(mark))
             if refused:
                 self._set_aside(refused)
+            if settled is not None:
+                self._run("DELETE FROM deferred WHERE number = ? AND output = ?", settled)
+            for recipient, cause, row in deferred:
+                row.stored.save(self.database)
+                values = (
+                    self.output,
+                    recipient,
+                    cause,
+                    row.stored.digest,
+                    to_blobs(row.rows)[0][1],
+                )
+                self.database.run("INSERT INTO deferred VALUES (NULL, ?, ?, ?, ?, ?)", *values)
+
+    def deferred_recipients(self) -> dict[str, str]:
+        """Each with a cause."""
+        query = "SELECT recipient, cause FROM deferred WHERE output = ? GROUP BY recipient"
+        return dict(self._run(query))
+
+    def deferred(self, recipient: str) -> Iterator[tuple[int, Batch]]:
+        """Oldest first, each with its number."""
+        number = 0
+        while found := self._run(
+            "SELECT number, schema, arrow FROM deferred"
+            " WHERE number > ? AND recipient = ? AND output = ? ORDER BY number LIMIT 1",
+            *(number, recipient),
+        ):
+            ((number, digest, blob),) = found
+            yield number, Batch(from_blob(blob), self._schema_of(digest))
 
     def give_back_room(self) -> None:
         """Return to the disk some of what a backlog took."""

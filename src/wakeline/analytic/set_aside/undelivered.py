@@ -144,6 +144,9 @@ def _parts(folder: Path, choice: Choice) -> Iterator[pl.DataFrame]:
 def _not_delivered(queue: Queue, choice: Choice) -> Iterator[pl.DataFrame]:
     for batch in queue.undelivered() if choice.has_status("undelivered") else ():
         yield _shown(batch, queue, "undelivered", pl.col(REASON), pl.col(REFUSED_AT))
+    for each, cause in queue.deferred_recipients().items() if choice.has_status("queued") else ():
+        for _, batch in queue.deferred(each):
+            yield _shown(batch, queue, "queued", pl.lit(cause), pl.lit(None))
     standing = queue.standing()
     position = standing.delivered
     while choice.has_status("queued") and position < standing.enqueued:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
+from wakeline.connectors.notify.recipients import Recipient, recipients_of
 from wakeline.connectors.notify.service import service_at
 from wakeline.connectors.template import Row, Template, UnfitRowError
 from wakeline.core.errors import ConfigError
@@ -39,16 +40,19 @@ class Address:
                 raise ConfigError("A row may not choose this part of the URL.", hint=_WHERE)
             slot.check(schema)
         self._model = self._sample()
+        # Whether all rows have the same recipients.
+        self.is_fixed = not self._slots
+        self._of_model = recipients_of(self._model, ())
 
-    def service(self, row: Row) -> "NotifyBase":
+    def recipients(self, row: Row) -> list[Recipient]:
         """Raises UnfitRowError."""
-        if not self._slots:
-            return self._model
+        if self.is_fixed:
+            return self._of_model
         recipients = [_one_recipient(slot.render(row).strip()) for slot in self._slots]
         service = self._for(recipients)
         if service is None or service.url_identifier != self._model.url_identifier:
             raise UnfitRowError(f"{self._model.service_name} cannot send to {recipients[0]!r}.")
-        return service
+        return recipients_of(service, recipients)
 
     def _sample(self) -> "NotifyBase":
         is_known = False

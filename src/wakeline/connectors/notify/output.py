@@ -1,15 +1,14 @@
 """The `notify` output."""
 
-import polars as pl
-from pydantic import Field, JsonValue, SecretStr
+from pydantic import Field, SecretStr
 
 from wakeline.connectors.extras import require
 from wakeline.connectors.notify.address import Address
-from wakeline.connectors.notify.service import send
-from wakeline.connectors.template import Row, Template, UnfitRowError, template_rows
+from wakeline.connectors.notify.messenger import Messenger
+from wakeline.connectors.template import Template
 from wakeline.core.component import OneOrMore
 from wakeline.core.errors import under
-from wakeline.core.output import EVENT_ID, Appender, Delivery, NotDelivered, Output
+from wakeline.core.output import Appender, Delivery, Output
 from wakeline.core.schema import Schema
 
 _EVERY_FIELD = "{% for name, value in row | items %}{{ name }}: {{ value }}\n{% endfor %}"
@@ -56,43 +55,4 @@ class NotifyOutput(Output):
             with under(key):
                 templates.append(Template(text))
                 templates[-1].check(schema)
-        return _Messenger(schema, addresses, *templates)
-
-
-class _Messenger(Appender):
-    # Progress is saved after each, so that a crash repeats one message at most.
-    most_rows = 1
-
-    def __init__(
-        self, schema: Schema, addresses: list[Address], subject: Template, body: Template
-    ) -> None:
-        self._schema, self._addresses, self._subject, self._body = schema, addresses, subject, body
-        # For the row in hand: the addresses that are done with, and why each refused, if it did.
-        self._event_id = ""
-        self._answers: dict[Address, str | None] = {}
-
-    def append(self, rows: pl.DataFrame, after: JsonValue) -> None:
-        (row,) = template_rows(rows, self._schema)
-        if row[EVENT_ID] != self._event_id:
-            self._event_id, self._answers = row[EVENT_ID], {}
-        failure = None
-        for address in self._addresses:
-            try:
-                if address not in self._answers:
-                    self._answers[address] = self._send(address, row)
-            except NotDelivered as error:
-                failure = failure or error
-        if failure:
-            raise failure
-        answers, self._answers = self._answers, {}
-        if reason := " ".join(dict.fromkeys(filter(None, answers.values()))):
-            raise NotDelivered(reason, taken=1, refused={0: reason})
-
-    def _send(self, address: Address, row: Row) -> str | None:
-        try:
-            subject = " ".join(self._subject.render(row).split())
-            if not (body := self._body.render(row).strip() or subject):
-                return "The message is empty."
-            return send(address.service(row), subject, body)
-        except UnfitRowError as error:
-            return str(error)
+        return Messenger(schema, addresses, *templates)

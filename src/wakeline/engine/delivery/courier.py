@@ -101,6 +101,15 @@ class Courier(Thread):
         if is_empty and sender.unqueued:
             self._hold_off(sender.send_unqueued())
             return False
+        # One retry to each new row, so that neither kind holds up the other.
+        is_ending = is_empty and is_finishing
+        if recipient := sender.deferrals.next(is_urgent=is_ending):
+            is_settled = sender.send_deferred(recipient)
+            self._save()
+            if is_ending and not is_settled:
+                raise NotDelivered(sender.deferrals.cause or "")
+            if is_empty:
+                return False
         if is_empty or self._goal is None:
             self._goal = now, enqueued
         until, position = self._goal
@@ -156,11 +165,15 @@ class Courier(Thread):
             self._note_error()
 
     def _succeeded(self) -> None:
-        before, self.error, self._has_succeeded = self.error, None, True
+        before, self.error, self._has_succeeded = self.error, self.sender.deferrals.cause, True
         self.trying_since, self._failures, self._waits_for_room = None, 0, False
-        if before:
+        if before and before != self.error:
             self._note_error()
         self._alarms.end("output_stuck", self.name)
+        if is_stuck := self.sender.deferrals.is_stuck:
+            self._alarms.start("recipient_stuck", self.name, self.error or "")
+        elif is_stuck is not None:
+            self._alarms.end("recipient_stuck", self.name)
         self._report_refusals()
 
     def _report_refusals(self) -> None:

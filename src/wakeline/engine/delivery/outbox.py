@@ -170,6 +170,7 @@ class Outbox:
             if queue.output in self._couriers:
                 continue
             self._alarms.end("output_stuck", queue.output)
+            self._alarms.end("recipient_stuck", queue.output)
             self._alarms.end("rows_refused", queue.output)
             if kept := queue.standing().queued + queue.count_undelivered():
                 log.warning(

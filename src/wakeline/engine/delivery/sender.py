@@ -2,18 +2,29 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import polars as pl
 
 from wakeline.core.errors import ConfigError, RunError
-from wakeline.core.frames import without
-from wakeline.core.output import EVENT_ID, SEQUENCE, Appender, Delivery, NotDelivered, Output
+from wakeline.core.frames import with_series, without
+from wakeline.core.output import (
+    EVENT_ID,
+    RECIPIENT,
+    SEQUENCE,
+    SERVED,
+    Appender,
+    Delivery,
+    NotDelivered,
+    Output,
+    PartlyDelivered,
+)
 from wakeline.core.schema import conform
 from wakeline.core.units import wall_time
-from wakeline.store.queues import REASON, REFUSED_AT, ROW_ID, Batch, Queue
+from wakeline.engine.delivery.deferrals import Deferrals
+from wakeline.store.queues import REASON, REFUSED_AT, ROW_ID, Batch, Deferred, Queue
 from wakeline.store.schemas import StoredSchema
 
 log = logging.getLogger(__name__)
@@ -36,11 +47,15 @@ class Sender:
         self.position, self._mark = standing.delivered, queue.mark()
         self._saved = (self.position, self._mark)
         self._refused: Batch | None = None
+        self.deferrals = Deferrals(queue)
+        # Not saved yet: the rows that were deferred, and the number of one that no longer is.
+        self._deferred: list[Deferred] = []
+        self._settled: int | None = None
         # Why rows were last refused, and whether a whole batch has been taken since.
         self.refusal: str | None = None
         self.is_taking = False
         # Whether the destination may hold rows beyond the mark.
-        self._in_doubt = standing.queued > 0
+        self._in_doubt = standing.enqueued > standing.delivered
         self._read: Batch | None = None
         self._appender: Appender | None = None
         self._appender_digest = ""
@@ -75,6 +90,20 @@ class Sender:
             return wait
         return None
 
+    def send_deferred(self, recipient: str) -> bool:
+        """Try a recipient's oldest row, once all is saved. Returns whether it is dealt with."""
+        waiting = self.queue.deferred(recipient)
+        number, batch = next(waiting)
+        rows = with_series(batch.rows, pl.Series(RECIPIENT, [recipient]))
+        try:
+            self._send(Batch(rows, batch.stored, self._delivery.identity))
+        except RunError as error:
+            self.deferrals.failed(recipient, self._shown(error.message))
+            return False
+        self._settled = number
+        self.deferrals.served(recipient, has_more=next(waiting, None) is not None)
+        return True
+
     def catch_up(self, now: int | None, *, is_final: bool, is_empty: bool) -> None:
         if is_empty and self.current:
             self._appender_for(self.current)
@@ -85,11 +114,18 @@ class Sender:
     @property
     def may_run_ahead(self) -> bool:
         """Whether more may be sent though progress could not be saved."""
-        return self.output.at_least_once and self._refused is None
+        return self.output.at_least_once and not self._has_rows_to_save
+
+    @property
+    def _has_rows_to_save(self) -> bool:
+        return bool(self._refused or self._deferred or self._settled)
 
     def save(self) -> None:
-        if self._refused or self._saved != (self.position, self._mark):
-            self.queue.advance(self.position, self._mark, self._refused)
+        if self._has_rows_to_save or self._saved != (self.position, self._mark):
+            self.queue.advance(
+                self.position, self._mark, self._refused, self._deferred, self._settled
+            )
+            self._deferred, self._settled = [], None
             self._saved, self._refused = (self.position, self._mark), None
 
     def close(self) -> None:
@@ -111,9 +147,12 @@ class Sender:
         ids = [rows[ROW_ID].alias(EVENT_ID)] if self.output.at_least_once else []
         rows = without(rows, ROW_ID).hstack(ids)
         taken, wait, self._in_doubt = rows.height, None, True
+        appender.deferred = self.deferrals.recipients
         try:
             appender.append(rows, self._mark)
             self.is_taking = True
+        except PartlyDelivered as error:
+            self._keep_for_the_rest(batch[:1], error)
         except NotDelivered as error:
             if not error.taken:
                 raise
@@ -121,6 +160,20 @@ class Sender:
             self._set_aside(batch, {n: why for n, why in error.refused.items() if n < taken})
         self._mark, self._in_doubt = appender.mark, False
         return taken, wait
+
+    def _keep_for_the_rest(self, row: Batch, outcome: PartlyDelivered) -> None:
+        def only_for(recipients: Iterable[str]) -> Batch:
+            served = " ".join(sorted(outcome.recipients - {*recipients}))
+            return Batch(with_series(row.rows, pl.Series(SERVED, [served])), row.stored)
+
+        for each, cause in outcome.deferred.items():
+            if cause:
+                self.deferrals.failed(each, self._shown(cause))
+            self._deferred.append(Deferred(each, self.deferrals.cause_for(each), only_for([each])))
+        self._set_aside(only_for(outcome.refused_by), outcome.refused)
+
+    def _shown(self, reason: str) -> str:
+        return self._mask(reason)[:_LONGEST_REASON]
 
     def _misfit(self, stored: StoredSchema) -> str | None:
         """Why the output, as it is set now, cannot take rows of an earlier schema."""
@@ -156,13 +209,13 @@ class Sender:
     def _set_aside(self, batch: Batch, reasons: Mapping[int, str]) -> None:
         if not reasons:
             return
-        shown = {why: self._mask(why)[:_LONGEST_REASON] for why in set(reasons.values())}
+        shown = {why: self._shown(why) for why in set(reasons.values())}
         positions = sorted(reasons)
         rows = batch.rows[positions].with_columns(
             pl.Series(REASON, [shown[reasons[n]] for n in positions]),
             pl.lit(wall_time(), pl.Int64).alias(REFUSED_AT),
         )
-        self._refused = Batch(rows, batch.stored)
+        self._refused = Batch(rows.drop(RECIPIENT, strict=False), batch.stored)
         self.refusal, self.is_taking = rows[REASON][-1], False
         for why in set(shown.values()) - self._reasons_logged:
             if len(self._reasons_logged) < _MOST_REASONS_LOGGED:
