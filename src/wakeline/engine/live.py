@@ -72,7 +72,7 @@ class LiveRun:
         self._outages = Outages(clock)
         # The analytic was down from its last commit until this time.
         self._resumed_at = inflow.wall_time() if clock else None
-        self._committed_at = 0
+        self._committed_at = BEGINNING
         sent = store.note("sources")
         self._sent = {*sent} if isinstance(sent, list) else set()
         self._sources: dict[str, Table] = {}
@@ -128,7 +128,7 @@ class LiveRun:
         self._flow.step(arrivals, outcome, self._outages.downtime)
         self._rows_taken = self._flow.rows_taken
         has_news = self._journal.has_changes or self._inflow.has_changes or outcome.by_output()
-        if has_news or arrivals.rows or wall_time() - self._committed_at > _HEARTBEAT:
+        if has_news or arrivals.rows or self._pulse() - self._committed_at > _HEARTBEAT:
             self._commit(outcome)
         else:
             self._outlet.deliver(self.now)
@@ -158,6 +158,10 @@ class LiveRun:
         self._silence = self._flow.listeners()
         schemas = {output: graph.schemas[name] for output, name in graph.outputs.items()}
         self._outlet.open(schemas | self._standing)
+
+    def _pulse(self) -> int:
+        """The clock of the heartbeat. In a test of an analytic, only the test moves it."""
+        return self.now if self._inflow.is_real_time else wall_time()
 
     def _horizon(self) -> tuple[int, int]:
         """How far the clock may go in this step, and where it would be with no backlog."""
@@ -197,7 +201,7 @@ class LiveRun:
         except DiskFullError:
             self._uncommitted = outcome
             raise
-        self._uncommitted, self._committed_at = None, wall_time()
+        self._uncommitted, self._committed_at = None, self._pulse()
         self._journal.committed()
         self.counts.add_outcome(outcome)
         self._outlet.deliver(self.now)

@@ -1,12 +1,14 @@
 """Runs a track operator: turns rows and passing time into moments, and orders what comes out."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, NOW, ORDER, TIME, TRACK
+from wakeline.core.errors import ConfigError
 from wakeline.core.frames import only, rows_at, with_series
 from wakeline.core.kernel import Indexes, Ints, frozen, ints
 from wakeline.core.moments import DUE, EXPIRY, LATE, RETEST, TICK, Moments
@@ -65,7 +67,8 @@ class Follower:
         keeps_latest = self._has_timers or (
             bool(operator.wants) and (live or bool(operator.following))
         )
-        self._state = TrackState(name, operator, schema, keeps_latest=keeps_latest)
+        self._new_state = partial(TrackState, name, operator, schema, keeps_latest=keeps_latest)
+        self._state = self._new_state()
         self._gone: list[pl.Series] = []
         self._retest_at: int | None = None
 
@@ -126,9 +129,17 @@ class Follower:
     def restore(
         self, saved: Iterable[pl.DataFrame], fences: pl.DataFrame | None, now: int, downtime: int
     ) -> None:
-        """Go on from saved tables, newest first, last committed when the clock was `now`."""
+        """Go on from saved tables, newest first, last committed when the clock was `now`.
+
+        If they do not fit, raises ConfigError and is left with no tracks.
+        """
         self._timing = self._timing._replace(downtime=downtime)
-        self._state.set_wake(saving.restore(self._state, saved, fences), self._timing.window)
+        try:
+            restored = saving.restore(self._state, saved, fences)
+        except ConfigError:
+            self._state = self._new_state()
+            raise
+        self._state.set_wake(restored, self._timing.window)
         if RETEST in self._operator.wants:
             self._retest_at = now
 
