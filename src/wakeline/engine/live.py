@@ -20,6 +20,7 @@ from wakeline.engine.inflow import Inflow, saved_clock
 from wakeline.engine.journal import Journal
 from wakeline.engine.outages import EVERY_FEED, Outages
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
+from wakeline.engine.tally import Tally
 from wakeline.engine.timeline import BEGINNING, in_time_order
 from wakeline.store.checkpoints import Checkpoints
 
@@ -65,7 +66,7 @@ class LiveRun:
         outputs that are no part of a graph."""
         self._standing = {REJECTED: REJECTED_SCHEMA, **(standing or {})}
         self._watcher = watcher
-        self.counts = Counts()
+        self.counts, self._tally = Counts(), Tally(store)
         self._plan, self._inflow, self._outlet, self._store = plan, inflow, outlet, store
         clock = saved_clock(store)
         self.now: int = clock.get("now", BEGINNING)
@@ -94,6 +95,11 @@ class LiveRun:
         return {**self._gained.troubles, **self._flow.troubles}
 
     @property
+    def totals(self) -> Counts:
+        """The counts, with the rejected and late rows of earlier runs."""
+        return self._tally.totals(self.counts)
+
+    @property
     def is_saved(self) -> bool:
         return self._uncommitted is None
 
@@ -105,7 +111,7 @@ class LiveRun:
     def add_sources(self, tables: Mapping[str, Table], set_aside: Outcome, *, again: bool) -> None:
         """A source's rows go through once in the life of the state, and `again` when refreshed."""
         self._sources |= {n: table for n, table in tables.items() if again or n not in self._sent}
-        self._outcome.rejects += set_aside.rejects
+        self._outcome.rejects += self._tally.new_rejects(set_aside)
 
     def step(self, at_most: int = NEVER) -> bool:
         """The clock goes no further than `at_most`.
@@ -194,6 +200,7 @@ class LiveRun:
                 store.set_note("clock", clock)
                 store.set_note("fields", self._gained.saved)
                 store.set_note("sources", list(self._sent))
+                self._tally.save(outcome)
                 self._journal.save()
                 self._outlet.enqueue(outcome.by_output())
                 if self._watcher:
@@ -203,6 +210,7 @@ class LiveRun:
             raise
         self._uncommitted, self._committed_at = None, self._pulse()
         self._journal.committed()
+        self._tally.committed()
         self.counts.add_outcome(outcome)
         self._outlet.deliver(self.now)
         self._inflow.committed()
