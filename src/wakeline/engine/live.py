@@ -132,6 +132,7 @@ class LiveRun:
         arrivals = replace(arrivals, rows=self._source_rows(fed) | fed)
 
         self._flow.step(arrivals, outcome, self._outages.downtime)
+        self._gained.see(outcome.passed)
         self._rows_taken = self._flow.rows_taken
         has_news = self._journal.has_changes or self._inflow.has_changes or outcome.by_output()
         if has_news or arrivals.rows or self._pulse() - self._committed_at > _HEARTBEAT:

@@ -5,8 +5,10 @@ from collections.abc import Set
 import polars as pl
 
 from wakeline.core import columns
+from wakeline.core.conversions import note_conversion
 from wakeline.core.errors import ConfigError
 from wakeline.core.schema import Schema, as_text, track_id, type_name
+from wakeline.expr.times import parse_times
 
 
 def key_columns(schema: Schema, replaced: Set[str]) -> dict[str, pl.Expr]:
@@ -38,15 +40,22 @@ def key_columns(schema: Schema, replaced: Set[str]) -> dict[str, pl.Expr]:
 def _time(schema: Schema, names: tuple[str, ...]) -> pl.Expr:
     if len(names) > 1:
         raise _fixed(names[0], "it is part of the rows' time")
+    if schema.columns[names[0]] != columns.INSTANT and names[0] in schema.derived:
+        note_conversion(names[0], "a time", _as_time)
+        return _as_time(pl.col(names[0])).cast(pl.Int64)
     if schema.columns[names[0]] != columns.INSTANT:
         raise _fixed(names[0], f"it is a key time, not {type_name(schema.columns[names[0]])}")
     return pl.col(names[0]).cast(pl.Int64)
 
 
+def _as_time(value: pl.Expr) -> pl.Expr:
+    return parse_times(value.cast(pl.String))
+
+
 def _number(schema: Schema, name: str) -> pl.Expr:
-    if not schema.columns[name].is_numeric():
+    if not (schema.columns[name].is_numeric() or name in schema.derived):
         raise _fixed(name, f"it is a coordinate, not {type_name(schema.columns[name])}")
-    return pl.col(name).cast(pl.Float64)
+    return schema.numbers(name)
 
 
 def _fixed(name: str, reason: str) -> ConfigError:

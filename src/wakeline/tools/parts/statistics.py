@@ -8,6 +8,7 @@ import polars as pl
 
 from wakeline.core.columns import HIDDEN
 from wakeline.core.component import FieldName, OneOrMore
+from wakeline.core.conversions import as_number, note_conversion
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.kernel import Floats, floats, ints
 from wakeline.core.schema import Schema, type_name
@@ -56,7 +57,7 @@ class Summary:
         self._fields = []
         for name, chosen in wanted.items():
             with under("summarize", name):
-                self._fields.append(_Summarized(name, schema.type_of(name), chosen))
+                self._fields.append(_Summarized(name, _type_for(chosen, name, schema), chosen))
         nothing = pl.DataFrame(self.partials(schema.empty()))
         self.kinds = {name: values.dtype for name, values in self.results(nothing).items()}
 
@@ -76,6 +77,16 @@ class Summary:
         }
 
 
+def _type_for(chosen: Sequence[Statistic], name: str, schema: Schema) -> pl.DataType:
+    """A field that a feed has typed counts as numbers, if it has had some or nothing else does."""
+    kind = schema.type_of(name)
+    wants_numbers = name in schema.mixed or not {"min", "max"}.issuperset(chosen)
+    if name in schema.derived and wants_numbers and not (kind.is_numeric() or kind == pl.Null):
+        note_conversion(name, "a number", as_number)
+        return pl.Float64()
+    return kind
+
+
 class _Summarized:
     """One field. Its nulls are left out."""
 
@@ -92,6 +103,8 @@ class _Summarized:
 
     def partials(self, values: pl.Series) -> dict[str, pl.Series]:
         found: dict[str, pl.Series] = {}
+        if self._kind.is_float() and not values.dtype.is_numeric():
+            values = pl.select(as_number(pl.lit(values))).to_series()
         values = values.cast(self._kind, strict=False)
         if self._kind.is_float():
             values = _finite(values)
