@@ -110,6 +110,9 @@ class GatherOperator:
     shrink: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     # Refuses settings that are absurd for rows like these, of which it reads only the keys.
     vet: Callable[[pl.DataFrame], None] | None = None
+    # In runs that carry their state: of whole groups of kept rows, those that can be finished,
+    # and those to keep for a later run.
+    split: Callable[[pl.DataFrame], tuple[pl.DataFrame, pl.DataFrame]] | None = None
 
 
 Operator = (
