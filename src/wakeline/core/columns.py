@@ -25,6 +25,8 @@ RECEIVED = f"{HIDDEN}received"  # when the row reached its feed
 NOW = f"{HIDDEN}now"  # the clock when the row reaches a step; never falls within a batch
 ORDER = f"{HIDDEN}order"  # tells apart rows with the same NOW
 STAMPS = (RECEIVED, NOW, ORDER)
+# Below a live merge: the input that the row came on.
+FEED = f"{HIDDEN}feed"
 
 # The type of a user's time field.
 INSTANT = pl.Datetime("us", "UTC")
