@@ -78,7 +78,15 @@ class PollFeed(PolledFeed):
     def uses_last_poll(self) -> bool:
         return last_poll.is_used(self.url.text) | last_poll.is_used(self.body_text)
 
+    @property
+    def may_resume(self) -> bool:
+        """Whether it may be a change feed, whose last cursor starts the next poll."""
+        has_cursor = self.paging is not None and self.paging.by == "cursor" and self.paging.resume
+        return has_cursor and not (self.snapshot or self.uses_last_poll)
+
     def _starting_from(self, saved: JsonValue) -> JsonValue:
+        if not self.may_resume and isinstance(saved, dict) and "paging" in saved:
+            saved = {}
         if not self.uses_last_poll or (isinstance(saved, dict) and "last_poll" in saved):
             return saved
         return {"last_poll": wall_time() if self.start == "latest" else 0}

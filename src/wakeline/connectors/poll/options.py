@@ -74,7 +74,10 @@ class Paging(Options):
     """The records in a full page, so that a shorter one is the last. By default numbered pages go
     on until one is empty."""
     max_pages: int = Field(default=1000, gt=0)
-    """A poll with more pages than this fails."""
+    """A poll with more pages than this fails. A change feed goes on with the next poll."""
+    resume: bool = True
+    """Whether a cursor that comes with an empty page, or is given back unchanged, starts the next
+    poll, as in a change feed. It never does with `snapshot` or `{last_poll}`."""
 
     @property
     def is_numbered(self) -> bool:
@@ -85,7 +88,8 @@ class Paging(Options):
         if self.by == "cursor" and not self.path:
             raise ValueError("Set 'path' to where the reply has its cursor, such as 'meta.next'.")
         unused = {"link": ("parameter", "in_body", "first", "size"), "cursor": ("first", "size")}
-        for name in unused.get(self.by, ("path",)):
+        only_cursors = () if self.by == "cursor" else ("resume",)
+        for name in (*unused.get(self.by, ("path",)), *only_cursors):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"'{name}' has no meaning with 'by: {self.by}'.")
         return self

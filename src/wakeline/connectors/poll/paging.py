@@ -14,7 +14,7 @@ from wakeline.core.errors import RunError
 
 def first_request(paging: Paging, request: Request) -> Request:
     if paging.is_numbered:
-        return _with(paging, request, _first_number(paging))
+        return asking_for(paging, request, _first_number(paging))
     return request
 
 
@@ -25,16 +25,21 @@ def next_request(paging: Paging, first: Request, pages: Sequence[Page]) -> Reque
         if last.count < (paging.size or 1):
             return None
         passed = len(pages) if paging.by == "page" else sum(page.count for page in pages)
-        return _with(paging, first, _first_number(paging) + passed)
-    lead = _at(paging.path, last) if paging.path else last.reply.links.get("next", {}).get("url")
-    if lead is None or lead is False or lead == "":
+        return asking_for(paging, first, _first_number(paging) + passed)
+    if (lead := lead_of(paging, last)) is None:
         return None
     if paging.by == "cursor":
-        return _with(paging, first, lead)
+        return asking_for(paging, first, lead)
     try:
         return replace(first, url=urljoin(str(last.reply.url), lead), home=first.url)
     except (TypeError, ValueError):
         raise RunError("Its link to the next page is not an address.") from None
+
+
+def lead_of(paging: Paging, page: Page) -> Any:
+    """A page's link or cursor; None if it has none."""
+    lead = _at(paging.path, page) if paging.path else page.reply.links.get("next", {}).get("url")
+    return None if lead is False or lead == "" else lead
 
 
 def _first_number(paging: Paging) -> int:
@@ -53,7 +58,7 @@ def _at(path: str, page: Page) -> Any:
     return None if path else value
 
 
-def _with(paging: Paging, request: Request, value: Any) -> Request:
+def asking_for(paging: Paging, request: Request, value: Any) -> Request:
     name = paging.parameter or paging.by
     if paging.in_body:
         body = holder = json.loads(request.body or b"")

@@ -11,6 +11,7 @@ from pydantic import JsonValue
 
 from wakeline.connectors.download import TooLargeError
 from wakeline.connectors.poll import last_poll
+from wakeline.connectors.poll.changes import follow
 from wakeline.connectors.poll.page import Page, examined
 from wakeline.connectors.poll.paging import first_request, next_request
 from wakeline.connectors.poll.polled import Answer
@@ -36,8 +37,11 @@ class Poller:
         feed, began = self._feed, wall_time()
         since = cursor.get("last_poll") if isinstance(cursor, dict) else None
         request = self._request(max(since - feed.overlap, 0) if isinstance(since, int) else 0)
-        pages = self._pages(request)
-        cursor = {"last_poll": began} if feed.uses_last_poll else None
+        if feed.may_resume:
+            pages, cursor = follow(feed, request, cursor, self._page, self._explained)
+        else:
+            pages = self._pages(request)
+            cursor = {"last_poll": began} if feed.uses_last_poll else None
         # "Not modified" speaks of one address, and of none of the pages behind it.
         is_same_each_time = request.method == "GET" and not (feed.paging or feed.uses_last_poll)
         if is_same_each_time and pages[0].reply.status_code != httpx.codes.NOT_MODIFIED:
@@ -69,8 +73,6 @@ class Poller:
         request: Request | None = first_request(paging, first)
         asked = set()
         while request:
-            if self._stop.is_set():
-                raise RunError("The feed stopped within a poll.")
             asked.add((request.url, request.body))
             pages.append(page := self._page(request, room))
             room -= len(page.body)
@@ -87,6 +89,8 @@ class Poller:
 
     def _page(self, request: Request, room: int) -> Page:
         feed = self._feed
+        if feed.paging and self._stop.is_set():
+            raise RunError("The feed stopped within a poll.")
         try:
             reply, body = self._signer.send(request, room)
         except TooLargeError:
