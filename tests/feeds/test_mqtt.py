@@ -103,7 +103,7 @@ def test_what_was_not_on_disk_comes_again(broker, run, version, monkeypatch):
         (5, "latest", ["a", "b"]),
         ("3.1.1", "latest", ["a", "b"]),
         (5, "earliest", ["old", "a", "b"]),
-        ("3.1.1", "earliest", ["old", "a", "a", "b"]),
+        ("3.1.1", "earliest", ["old", "a", "b"]),
     ],
 )
 def test_retained_messages(broker, run, version, start, expected):

@@ -1,7 +1,7 @@
 """What a feed that receives rows from outside is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from threading import Event
 from typing import Literal
@@ -56,6 +56,16 @@ class Inbox(ABC):
         has ended. While the log or the disk is full it waits, and raises OverloadedError if
         stopped; without `wait` it raises OverloadedError or DiskFullError at once.
         """
+
+    def put_deliveries(
+        self, messages: Sequence[bytes], deliveries: Mapping[int, str], cursor: JsonValue
+    ) -> None:
+        """As `put`, with a digest by packet id of each message that a broker may send again."""
+        self.put(messages, cursor=cursor)
+
+    def deliveries(self) -> dict[int, str]:
+        """The latest of those that are on disk."""
+        return {}
 
     @abstractmethod
     async def offer(self, message: bytes, key: str | None) -> Receipt:

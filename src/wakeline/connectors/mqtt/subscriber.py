@@ -1,9 +1,11 @@
 """Taking a session's messages into an inbox, and acknowledging them once they are on disk."""
 
+import hashlib
 import logging
 import math
+import secrets
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from paho.mqtt.client import Client, MQTTMessage
@@ -28,6 +30,8 @@ _MOST_BYTES = 16 * 2**20
 class _Cursor(BaseModel):
     # What the session is subscribed to. A broker cannot be asked.
     topics: list[str] = []
+    # Packet ids count within one session.
+    session: str = ""
 
 
 class Subscriber:
@@ -35,6 +39,9 @@ class Subscriber:
         self._feed, self._inbox = feed, inbox
         self._cursor = _Cursor.model_validate(inbox.cursor or {})
         self._arrived: list[MQTTMessage] = []
+        # By packet id, a digest of the last message that was logged under it.
+        self._logged = inbox.deliveries()
+        self._wants_retained = feed.start == "earliest"
         self._answers: dict[int, list[ReasonCode]] = {}
         if inbox.is_dry_run:
             self._topics = [unshared(topic) for topic in feed.topics]
@@ -60,6 +67,11 @@ class Subscriber:
                 "The MQTT broker no longer has this feed's session. "
                 "Messages that were sent while the feed was away are lost."
             )
+        if not self._connection.had_session:
+            self._cursor.session = secrets.token_hex(4)
+        elif not self._connection.is_v5 and set(self._topics) <= set(self._cursor.topics):
+            # MQTT 3.1.1 sends them for every subscription, new or not.
+            self._wants_retained = False
         self._subscribe()
         self._inbox.connected()
         while not self._inbox.stop.is_set():
@@ -125,9 +137,29 @@ class Subscriber:
 
     def _store(self) -> None:
         messages, self._arrived = self._arrived, []
-        # A message is marked as retained only when it is older than the subscription.
-        wants_old = self._feed.start == "earliest"
-        if wanted := [m for m in messages if m.payload and (wants_old or not m.retain)]:
-            self._inbox.put([bytes(m.payload) for m in wanted], cursor=self._cursor.model_dump())
+        payloads, deliveries = [], dict[int, str]()
+        for message in filter(self._is_wanted, messages):
+            if message.qos:
+                digest = self._digest(message)
+                # Only a broker that missed the acknowledgement repeats a packet, and marks it so.
+                if message.dup and self._logged.get(message.mid) == digest:
+                    continue
+                self._logged[message.mid] = deliveries[message.mid] = digest
+            payloads.append(bytes(message.payload))
+        if payloads:
+            self._inbox.put_deliveries(payloads, deliveries, self._cursor.model_dump())
         if messages:
             self._connection.acknowledge(messages)
+
+    def _is_wanted(self, message: MQTTMessage) -> bool:
+        # A message is marked as retained only when it is older than the subscription.
+        wants_old = self._wants_retained or (message.dup and self._feed.start == "earliest")
+        return bool(message.payload and (wants_old or not message.retain))
+
+    def _digest(self, message: MQTTMessage) -> str:
+        digest = hashlib.blake2b(self._cursor.session.encode(), digest_size=8)
+        # A topic that is not UTF-8 must not cost the feed its connection.
+        with suppress(UnicodeError):
+            digest.update(message.topic.encode() + b"\0")
+        digest.update(message.payload)
+        return digest.hexdigest()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Event, Lock
@@ -14,6 +14,7 @@ from wakeline.core.alarms import Alarms
 from wakeline.core.errors import DiskFullError, under
 from wakeline.core.receiving import Inbox, OverloadedError, Receipt
 from wakeline.core.units import wall_time
+from wakeline.engine.intake.pace import PACE, Pace
 from wakeline.engine.intake.trouble import DiskWatch, Patience
 from wakeline.engine.intake.writer import LogWriter, Put
 from wakeline.store.feed_log import FeedLog
@@ -47,7 +48,7 @@ class LogInbox(Inbox):
         self.identity, self.is_dry_run, self.stop = identity, log.database.path is None, Event()
         self.connection = Patience(alarms, "feed_down", name)
         self.key_fields = Patience(alarms, "key_field_gone", name)
-        self.disk = DiskWatch(alarms, log)
+        self.disk, self.pace = DiskWatch(alarms, log), Pace(log)
         # The latest records lacked a key field, and no good row has come since.
         self.is_keyless = False
         self.accepted = 0
@@ -74,8 +75,17 @@ class LogInbox(Inbox):
         key: str | None = None,
         reply: Literal["rows", "snapshot"] | None = None,
         wait: bool = True,
+        deliveries: Mapping[int, str] | None = None,
     ) -> Receipt:
-        return self.submit(Put(messages, cursor, key, reply), wait=wait)
+        return self.submit(Put(messages, cursor, key, reply, deliveries=deliveries), wait=wait)
+
+    def put_deliveries(
+        self, messages: Sequence[bytes], deliveries: Mapping[int, str], cursor: JsonValue
+    ) -> None:
+        self.put(messages, cursor=cursor, deliveries=deliveries)
+
+    def deliveries(self) -> dict[int, str]:
+        return self.writer.deliveries.latest()
 
     async def offer(self, message: bytes, key: str | None) -> Receipt:
         return await asyncio.wrap_future(self._queued(Put([message], key=key)))
@@ -160,6 +170,9 @@ class LogInbox(Inbox):
             self.accepted += receipt.accepted
         if any(each.accepted for each in receipts):
             self.last_row = wall_time()
+        if len(tracks := self.writer.tracks_heard):
+            self.pace.heard(tracks)
+            self.connection.report("", PACE)
         self.key_fields.report(self.writer.key_trouble)
         if any(each.accepted or each.rejected for each in receipts):
             self.is_keyless = bool(self.key_fields.cause) and not any(r.accepted for r in receipts)

@@ -5,7 +5,8 @@ import logging
 from pydantic import JsonValue
 
 from wakeline.core.receiving import ReceivingFeed
-from wakeline.engine.intake.writer import CURSOR, REPLY, SCHEMA
+from wakeline.engine.intake.pace import PACE
+from wakeline.engine.intake.writer import CURSOR, REPLY, REPLY_REJECTS, SCHEMA
 from wakeline.store.feed_keys import FeedKeys
 from wakeline.store.feed_log import FeedLog, Mark
 
@@ -43,7 +44,9 @@ def start_anew(name: str, log: FeedLog, feed: ReceivingFeed) -> Mark:
     with log.database.transaction():
         log.set_note(SCHEMA, None)
         log.set_note(CURSOR, None)
+        log.set_note(PACE, None)
         log.set_frame(REPLY, None)
+        log.set_frame(REPLY_REJECTS, None)
         keys.clear()
     log.trim(log.end)
     if waiting:

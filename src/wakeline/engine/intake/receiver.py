@@ -12,6 +12,7 @@ from wakeline.core.receiving import OverloadedError, Receipt, ReceivingFeed
 from wakeline.core.schema import Key
 from wakeline.core.units import to_datetime
 from wakeline.engine.intake.inbox import LogInbox
+from wakeline.engine.intake.pace import PACE
 from wakeline.engine.intake.supervisor import Supervisor
 from wakeline.engine.intake.writer import LogWriter, Put
 from wakeline.store.feed_log import FeedLog
@@ -100,5 +101,6 @@ class Receiver:
         if inbox.disk.cause:
             return "disk_full"
         if inbox.connection.cause:
-            return "down" if self.supervisor.failures or self.fatal else "connecting"
+            has_failed = self.supervisor.failures or self.fatal or inbox.connection.cause_from(PACE)
+            return "down" if has_failed else "connecting"
         return "log_full" if inbox.is_full else "connected"

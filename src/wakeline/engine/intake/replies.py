@@ -1,5 +1,6 @@
 """What is new in a poll's reply, and what has gone from it."""
 
+import re
 from dataclasses import dataclass
 
 import polars as pl
@@ -16,16 +17,44 @@ class Changes:
     remembered: pl.DataFrame
 
 
+def new_rejects(
+    rejects: pl.DataFrame | None, previous: pl.DataFrame | None
+) -> tuple[pl.DataFrame | None, pl.DataFrame | None]:
+    """Those that the previous reply did not have, and what the next is compared with."""
+    if rejects is None:
+        return None, None
+    remembered = rejects.select("record", "reason")
+    if previous is not None:
+        rejects = rejects.join(previous, previous.columns, "anti", maintain_order="left")
+    return rejects, remembered
+
+
+def unread(rejects: pl.DataFrame | None, new: pl.DataFrame | None) -> str | None:
+    """The text of a reply's rejected records, if that shows which ids they are of.
+
+    It does for whole records that have their ids, once a second reply has had them.
+    """
+    if rejects is None or new is None:
+        return ""
+    dropped = rejects.filter("dropped")
+    is_broken = dropped["record"].str.json_path_match("$").is_null()
+    lacks_id = dropped["reason"].str.contains("id is missing")
+    if new["dropped"].any() or (is_broken | lacks_id).any():
+        return None
+    return dropped["record"].str.join().item() or ""
+
+
 def compare(
     rows: pl.DataFrame,
     previous: pl.DataFrame | None,
     schema: Schema,
     received: int,
+    unread: str | None,
     *,
     is_snapshot: bool,
-    is_whole: bool,
 ) -> Changes:
-    """A reply that could not be read as a whole ends nothing, and makes nothing forgotten."""
+    """A row that was rejected has not been left out. With no `unread` to tell which those are,
+    a reply ends nothing, and makes nothing forgotten."""
     identity = next((name for name in (ID, TRACK) if name in schema.columns), None)
     compared = list(schema.columns) if schema.keys.time else [identity] if identity else []
     remembered = rows.select(compared)
@@ -39,12 +68,23 @@ def compare(
         previous = conform(ids, remembered.schema)
 
     gone = None
-    if is_snapshot and is_whole and identity:
+    if is_snapshot and unread is not None and identity:
         ids = previous.select(identity).drop_nulls().unique(maintain_order=True)
         ids = ids.join(rows, on=identity, how="anti", maintain_order="left")
+        if unread:
+            is_spared = pl.Series(
+                [_is_in(each, unread) for each in ids[identity]], dtype=pl.Boolean
+            )
+            spared = previous.join(ids.filter(is_spared), on=identity, how="semi")
+            ids, remembered = ids.filter(~is_spared), pl.concat([spared, remembered])
         gone = ids.rename({identity: ID}).with_columns(pl.lit(received, pl.Int64).alias(RECEIVED))
     if schema.keys.time:
         rows = rows.join(previous, on=compared, how="anti", nulls_equal=True, maintain_order="left")
-    if not is_whole:
+    if unread is None:
         remembered = pl.concat([previous, remembered]).unique(maintain_order=True)
     return Changes(rows, gone, remembered)
+
+
+def _is_in(identity: str, records: str) -> bool:
+    """By its words, since JSON escapes some signs and an id may be made of several fields."""
+    return all(word in records for word in re.findall(r"\w+", identity))

@@ -13,6 +13,7 @@ from wakeline.core.errors import ConfigError, RunError, WakelineError, under, un
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.engine.intake.down_times import DownTimes
 from wakeline.engine.intake.inbox import LogInbox
+from wakeline.engine.intake.pace import PACE
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Supervisor:
 
     def start(self) -> None:
         self._inbox.connection.report("It has not connected yet.")
+        self._inbox.pace.interrupt()
         for job in (self._receive, self._watch):
             self._threads.append(Thread(target=job, name=f"feed {self._name}", daemon=True))
             self._threads[-1].start()
@@ -85,17 +87,25 @@ class Supervisor:
         inbox = self._inbox
         while not inbox.stop.wait(REVIEW_EVERY_S):
             self.down_times.look()
-            inbox.connection.review()
+            if self._is_held_up():
+                inbox.pace.interrupt()
+            inbox.connection.report(inbox.pace.review(), PACE)
             inbox.key_fields.review()
             with suppress(RunError):
                 inbox.disk.review()
+                inbox.pace.save()
                 self._take_mail()
 
     def brings_no_rows(self) -> bool:
-        inbox = self._inbox
-        if not self.is_started or inbox.connection.cause or inbox.disk.cause:
+        if not self.is_started or self._is_held_up():
             return True
-        return inbox.is_full or inbox.is_keyless or self._feed.is_overdue()
+        return self._feed.is_overdue() or self._inbox.pace.is_overdue
+
+    def _is_held_up(self) -> bool:
+        inbox = self._inbox
+        if inbox.connection.cause_from("") or inbox.disk.cause:
+            return True
+        return inbox.is_full or inbox.is_keyless
 
     def _masked(self, text: str) -> str:
         for secret in sorted(filter(None, _secrets(self._feed)), key=len, reverse=True):

@@ -22,6 +22,7 @@ class Patience:
         self._lock = Lock()
         # "" while all is well.
         self.cause = ""
+        self._causes = {"": ""}
         self._began: float | None = None
         self._well_since = 0.0
 
@@ -29,9 +30,15 @@ class Patience:
     def is_over(self) -> bool:
         return self._began is None
 
-    def report(self, cause: str) -> None:
+    def cause_from(self, witness: str) -> str:
+        return self._causes.get(witness, "")
+
+    def report(self, cause: str, witness: str = "") -> None:
+        """All is well once every witness has said so."""
         self.review()
         with self._lock:
+            self._causes[witness] = cause
+            cause = next(filter(None, self._causes.values()), "")
             if cause and self._began is None:
                 self._began = time.monotonic()
             if self.cause and not cause:

@@ -1,6 +1,6 @@
 """Writes what several senders have put, in one commit, and counts the rows of each."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.core.columns import TRACK
 from wakeline.core.frames import without
 from wakeline.core.receiving import Receipt, ReceivingFeed
 from wakeline.core.schema import Key, Schema
@@ -16,12 +17,14 @@ from wakeline.engine.intake import replies
 from wakeline.engine.intake.decoding import SENDER, Message, refused
 from wakeline.engine.intake.edits import Labels, read_again
 from wakeline.engine.intake.reading import Haul, MessageReader
+from wakeline.store.feed_deliveries import FeedDeliveries
 from wakeline.store.feed_keys import FeedKeys
 from wakeline.store.feed_log import GONE, REJECTED, FeedLog
 from wakeline.store.mailbox import Mailbox
 
 # What the log keeps beside its entries.
-SCHEMA, CURSOR, REPLY = "schema", "cursor", "reply"
+SCHEMA, CURSOR, REPLY, REPLY_REJECTS = "schema", "cursor", "reply", "rejects of the reply"
+_NO_TRACKS = pl.Series(dtype=pl.String)
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,17 @@ class Put:
     mail: int | None = None
     # Why the feed itself refuses the messages.
     refusal: str | None = None
+    deliveries: Mapping[int, str] | None = None
 
 
 class LogWriter:
     def __init__(self, log: FeedLog, feed: ReceivingFeed, needs: Set[Key]) -> None:
         self._log, self.keys, self.labels = log, FeedKeys(log.database), Labels(feed, needs)
-        self.mailbox = Mailbox(log.database)
+        self.mailbox, self.deliveries = Mailbox(log.database), FeedDeliveries(log.database)
         self._saved, self.cursor = log.note(SCHEMA), log.note(CURSOR)
-        self._reply = log.frame(REPLY)
+        self._reply, self._reply_rejects = log.frame(REPLY), log.frame(REPLY_REJECTS)
+        # Of the rows in the last commit, unless they were sent again.
+        self.tracks_heard = _NO_TRACKS
         self._reader, self._reading = MessageReader(feed, needs, self._saved), Lock()
         # Has every field of every logged row: it is set before a reader can see the row.
         self.schema: Schema | None = self._reader.schema
@@ -59,17 +65,20 @@ class LogWriter:
             haul = self._read(puts, received)
             rows = self._reader.rows_of(haul, received)
             schema, saved = self._reader.schema, self._reader.saved
-        entries, reply = [], self._reply
+        entries, reply, reply_rejects = [], self._reply, self._reply_rejects
+        rejects = every_reject = pl.concat(haul.rejects) if haul.rejects else None
+        if puts[0].reply:
+            rejects, reply_rejects = replies.new_rejects(rejects, reply_rejects)
         if schema and rows is not None:
             if puts[0].reply:
-                # A row that was rejected has not been left out.
-                is_whole = haul.is_whole and not any(each["dropped"].any() for each in haul.rejects)
-                flags = {"is_snapshot": puts[0].reply == "snapshot", "is_whole": is_whole}
-                changes = replies.compare(rows, reply, schema, received, **flags)
+                unread = replies.unread(every_reject, rejects) if haul.is_whole else None
+                is_snapshot = puts[0].reply == "snapshot"
+                changes = replies.compare(
+                    rows, reply, schema, received, unread, is_snapshot=is_snapshot
+                )
                 rows, reply = changes.rows, changes.remembered
                 entries += [] if changes.gone is None else [(GONE, changes.gone)]
             entries.append((self.labels.of(schema), without(rows, SENDER)))
-        rejects = pl.concat(haul.rejects) if haul.rejects else None
         if rejects is not None:
             entries.append((REJECTED, rejects.sort(SENDER, maintain_order=True).drop(SENDER)))
         receipts = _receipts(len(puts), rows, rejects)
@@ -81,15 +90,22 @@ class LogWriter:
                 self._log.set_note(SCHEMA, saved)
             if any(put.cursor is not None for put in puts):
                 self._log.set_note(CURSOR, cursor)
-            if reply is not self._reply and not _is_same(reply, self._reply):
+            if not _is_same(reply, self._reply):
                 self._log.set_frame(REPLY, reply)
+            if not _is_same(reply_rejects, self._reply_rejects):
+                self._log.set_frame(REPLY_REJECTS, reply_rejects)
             if keys:
                 self.keys.add(keys, received)
+            for deliveries in filter(None, (put.deliveries for put in puts)):
+                self.deliveries.add(deliveries)
             for through in filter(None, (put.mail for put in puts)):
                 self.mailbox.remove(through)
             with self._reading:
                 self.schema = self._reader.schema
         self._saved, self.cursor, self._reply = saved, cursor, reply
+        self._reply_rejects = reply_rejects
+        is_new = rows is not None and TRACK in rows and not all(put.is_resent for put in puts)
+        self.tracks_heard = rows[TRACK] if rows is not None and is_new else _NO_TRACKS
         return receipts
 
     def refresh(self) -> None:
@@ -130,4 +146,4 @@ def _receipts(
 
 
 def _is_same(one: pl.DataFrame | None, other: pl.DataFrame | None) -> bool:
-    return one is not None and other is not None and one.equals(other)
+    return one is other or (one is not None and other is not None and one.equals(other))
