@@ -125,7 +125,7 @@ def saved_tables(database: Database, name: str) -> Iterator[pl.DataFrame]:
 def _only_process(folder: Path) -> ExitStack:
     held = ExitStack()
     try:
-        held.enter_context(FileLock(folder / "lock", timeout=0))
+        held.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
     except Timeout:
         raise RunError(
             f"Another process is using the state in '{folder}'.",
