@@ -31,7 +31,7 @@ _doubt = (0, 0)
 
 def wall_time() -> int:
     global _offset
-    system, up = time.time_ns() // 1_000, uptime()
+    system, up = system_time(), uptime()
     if _offset is None:
         return system
     if abs(system - up - _offset) <= SMALL_STEP:
@@ -46,6 +46,10 @@ def doubt() -> int:
     return ahead if ahead > SMALL_STEP else 0
 
 
+def system_time() -> int:
+    return time.time_ns() // 1_000
+
+
 def uptime() -> int:
     return _uptime_ns() // 1_000
 
@@ -55,7 +59,7 @@ def offset() -> int:
 
 
 def system_offset() -> int:
-    return time.time_ns() // 1_000 - uptime()
+    return system_time() - uptime()
 
 
 @cache

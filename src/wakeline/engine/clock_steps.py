@@ -17,7 +17,7 @@ from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.errors import ConfigError
 from wakeline.core.moments import DUE
 from wakeline.core.syncing import replacing
-from wakeline.core.units import DAY, SECOND, parse_duration
+from wakeline.core.units import DAY, MINUTE, SECOND, parse_duration
 from wakeline.store.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class _Saved(BaseModel):
     version: Literal[1] = 1
     boot: str | None
     offset: int
+    # When this was written.
+    at: int = 0
     # The system's offset while it differs, and since when.
     stepped: tuple[int, int] | None = None
     # Offsets that were in force before, each with the moment until which it is remembered.
@@ -54,7 +56,7 @@ class ClockKeeper:
             self._patience = parse_duration(os.environ.get(PATIENCE, "5 min"))
         except ValueError as error:
             raise ConfigError(f"{PATIENCE}: {error}") from None
-        self._saved = self._read() or _Saved(boot=clock.boot(), offset=clock.system_offset())
+        self._saved = self._read()
         self._hold()
         # Whoever sets the clock while Wakeline is stopped means it.
         if not self._saved.stepped and (step := _step_from(self._saved.offset)):
@@ -68,7 +70,7 @@ class ClockKeeper:
         saved, step = self._saved, _step_from(clock.offset())
         if not step:
             alarms.end("clock_stepped", "")
-            if saved.stepped or _step_from(saved.offset):
+            if saved.stepped or _step_from(saved.offset) or clock.uptime() > saved.at + MINUTE:
                 saved.offset, saved.stepped = clock.offset(), None
                 self._hold()
             return 0
@@ -90,16 +92,21 @@ class ClockKeeper:
         self._hold()
         log.warning("Following the system's clock, which was set %s.", _size_of(step))
 
-    def _read(self) -> _Saved | None:
+    def _read(self) -> _Saved:
+        new, up = _Saved(boot=clock.boot(), offset=clock.system_offset()), clock.uptime()
         with suppress(OSError, ValidationError):
-            saved = _Saved.model_validate_json(self._path.read_bytes()) if self._path else None
-            if saved and saved.boot and saved.boot == clock.boot():
-                return saved
-        return None
+            if self._path:
+                saved = _Saved.model_validate_json(self._path.read_bytes())
+                if saved.boot and saved.boot == new.boot:
+                    return saved
+                # A machine may boot with a wrong time, and be corrected soon after.
+                new.earlier.append((saved.offset + saved.at - up, up + self._patience))
+        return new
 
     def _hold(self) -> None:
         saved = self._saved
-        saved.earlier = [each for each in saved.earlier if each[1] > clock.uptime()]
+        saved.at = clock.uptime()
+        saved.earlier = [each for each in saved.earlier if each[1] > saved.at]
         clock.hold(saved.offset, min(saved.earlier, default=(0, 0)))
         # Without the file, as on a full disk, the next start takes the system's time.
         if self._path:
