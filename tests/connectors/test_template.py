@@ -85,3 +85,71 @@ def test_a_row_cannot_make_a_huge_value(text, when_small):
     assert Template(text).render({"n": 3}) == when_small
     with pytest.raises(UnfitRowError, match="limit"):
         Template(text).render({"n": 10**6})
+
+
+BIG = "{% set s = 'ab ' * 30000 %}"
+ENDLESS = {
+    "loops": BIG + "{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}",
+    "loop tests": BIG + "{% for a in s if s == 'a' %}{% endfor %}",
+    "text in a loop": BIG + "{% for a in s %}" + "x" * 50_000 + "{% endfor %}",
+    "macros": "{% macro m(n) %}{{ m(n-1) ~ m(n-1) if n }}{% endmacro %}{{ m(60) }}",
+    "recursive": "{% for a in 'ab' recursive %}{{ loop('ab') if loop.depth < 60 }}{% endfor %}",
+    "doubled text": BIG + "{% set s = s ~ s %}" * 40,
+    "doubled list": "{% set s = [1] %}" + "{% set s = [s, s] %}" * 60 + "{{ s }}",
+    "squares": "{% set n = 99 %}" + "{% set n = n * n %}" * 60,
+    "list of one text": BIG + "{{ [s] * 100000 }}",
+    "replace": BIG + "{{ s | replace('a', s) }}",
+    "replace by name": BIG + "{{ s | replace(new=s ~ 'x', old='') }}",
+    "replace method": BIG + "{{ s.replace('', s) }}",
+    "join": BIG + "{{ s | join(s) }}",
+    "join method": BIG + "{{ s.join(s) }}",
+    "map": BIG + "{{ s | map('center', 100000) | join }}",
+    "select": BIG + "{{ s | select('in', s) | join }}",
+    "path": BIG + "{{ s | map(attribute='0.' * 40000 ~ '0') | join }}",
+    "percent": "{{ '%9999999999d' % 1 }}",
+    "percent argument": "{{ '%*d' | format(9999999999, 1) }}",
+    "percent name": "{{ '%(a)9999999999d' % {'a': 1} }}",
+    "braces": "{{ '{::>9999999999}'.format(1) }}",
+    "braces argument": "{{ '{:{}}'.format(1, '9999999999') }}",
+    "braces repeated": BIG + "{{ ('{0}' * 30000).format(s) }}",
+    "pad": "{{ 'a'.ljust(9999999999) }}",
+    "tabs": "{{ ('\t' * 90000).expandtabs(90000) }}",
+    "translate": BIG + "{{ s.translate({97: s}) }}",
+    "indent": "{{ ('a\n' * 40000) | indent(90000) }}",
+    "wrap": BIG + "{{ s | wordwrap(1, wrapstring=s) }}",
+    "batch": BIG + "{{ [1] | batch(100000, s) | join }}",
+    "constants": "{{ 'a' | center(99999) | replace(' ', 'a' | center(99999)) }}",
+    "length": "{{ name }}" * 100_000,
+}
+
+
+@pytest.mark.parametrize("text", ENDLESS.values(), ids=ENDLESS)
+def test_endless_work_is_a_mistake(text):
+    with pytest.raises(ConfigError, match="limit"):
+        Template(text).check(SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("text", "filled"),
+    [
+        ("{% for a in name if a != 'b' %}{{ loop.index }}{{ a }}{% endfor %}", "1a2c"),
+        (
+            "{% macro m(a) %}<{{ a }}{{ caller() }}>{% endmacro %}{% call m(1) %}2{% endcall %}",
+            "<12>",
+        ),
+        ("{{ '%.1f at 12:30, call 5551234567' % speed }}", "2.5 at 12:30, call 5551234567"),
+        ("{{ '{:>5} {}'.format(name, 367000001) }}", "  abc 367000001"),
+        ("{{ name[1:].upper() }} {{ '-'.join(name) }} {{ name | reverse }}", "BC a-b-c cba"),
+        ("{{ name | map('upper') | join(', ') }} {{ gone is defined }}", "A, B, C false"),
+        ("{% filter upper %}{{ row.name }}{% endfilter %}{{ row.gone | default(1) }}", "ABC1"),
+    ],
+)
+def test_ordinary_work_is_done(text, filled):
+    assert Template(text).render({"name": "abc", "speed": 2.5}) == filled
+
+
+def test_a_large_row_has_room_to_match():
+    row = {"shape": "1 2," * 10**6, **dict.fromkeys(map(str, range(5_000)), 1.5)}
+    assert len(Template("{{ shape | upper }}").render(row)) == 4 * 10**6
+    every = Template("{% for name, value in row | items %}{{ name }}: {{ value }}\n{% endfor %}")
+    assert every.render(row).count("\n") == 5_001

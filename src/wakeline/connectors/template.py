@@ -3,16 +3,15 @@
 import html
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
 from typing import Any, Literal
 from urllib.parse import quote
 
 import orjson
 import polars as pl
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from markupsafe import Markup
 
+from wakeline.connectors.template_limits import BoundedSandbox, OverLimitError
 from wakeline.core.errors import ConfigError, NoSuchFieldError, suggest
 from wakeline.core.schema import Schema
 from wakeline.formats.encoders import json_lines
@@ -24,9 +23,6 @@ Row = Mapping[str, Any]
 # For names that Jinja cannot spell: `row["Vessel Type"]`.
 _WHOLE_ROW = "row"
 _NULL_IN_NULL_OUT = ("abs", "capitalize", "lower", "round", "title", "trim", "upper")
-# A size may come from a row, as in `"#" * count`.
-_TAKE_A_SIZE = ("batch", "center", "indent", "round", "slice", "tojson")
-_LARGEST_SIZE = 100_000
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 
 
@@ -44,10 +40,12 @@ class Template:
         self._escape = escape
         environment = _environment()
         try:
-            tree = environment.parse(text)
+            tree = environment.bounded_parse(text)
             self._names = meta.find_undeclared_variables(tree)
             self._names_in_row = set(_names_in_row(tree))
-            self._template = environment.from_string(_escaped(tree, escape))
+            self._render = environment.bounded_template(_escaped(tree, escape))
+        except OverLimitError as error:
+            raise ConfigError(f"This template is too long: {error}.") from None
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"Line {error.lineno} of this template cannot be read: {error.message}",
@@ -63,42 +61,39 @@ class Template:
         fields = fields_with_wkt(schema.empty(), schema).columns
         for name in sorted((self._names - {_WHOLE_ROW} | self._names_in_row) - {*fields}):
             raise NoSuchFieldError(name, suggest(name, fields))
-        if self._escape == "json":
-            self._check_json(dict.fromkeys(fields, 1))
+        self._try(dict.fromkeys(fields, 1))
 
     def render(self, row: Row) -> str:
         """Raises UnfitRowError."""
-        text = self._filled(row)
+        try:
+            text = self._filled(row)
+        except Exception as error:
+            raise UnfitRowError(f"The template cannot be filled in: {error}.") from None
         if self._escape == "json" and (fault := _json_fault(text)):
             raise UnfitRowError(f"The template did not give JSON: {fault}.")
         return text
 
     def _filled(self, row: Row) -> str:
-        try:
-            return self._template.render({_WHOLE_ROW: row, **row})
-        except Exception as error:
-            raise UnfitRowError(f"The template cannot be filled in: {error}.") from None
+        return self._render({_WHOLE_ROW: row, **row})
 
-    def _check_json(self, sample: Row) -> None:
+    def _try(self, sample: Row) -> None:
         try:
-            fault = _json_fault(self._filled(sample))
-        except UnfitRowError:
+            text = self._filled(sample)
+        except OverLimitError as error:
+            raise ConfigError(f"This template does too much for one row: {error}.") from None
+        except Exception:
+            # The sample's values need not be of the kinds that the template expects.
             return
-        if fault:
+        if self._escape == "json" and (fault := _json_fault(text)):
             raise ConfigError(
                 f"This template does not give JSON: {fault}.",
                 hint="For another format, set the header Content-Type.",
             )
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-    # They would hide a misspelt or missing field, such as `range`.
-    environment.globals.clear()
-    environment.intercepted_binops = frozenset(("*", "**"))
-    environment.binop_table |= {"*": _product, "**": _power}
+def _environment() -> BoundedSandbox:
+    environment = BoundedSandbox(undefined=StrictUndefined)
     filters: dict[str, Any] = environment.filters
-    filters |= {name: _with_small_sizes(filters[name]) for name in _TAKE_A_SIZE}
     filters |= {name: _passing_null(filters[name]) for name in _NULL_IN_NULL_OUT}
     filters |= {
         "default": _default,
@@ -121,7 +116,6 @@ def _escaped(tree: nodes.Template, escape: Escape) -> nodes.Template:
             else:
                 name = "as_json_text" if escape == "json" and is_in_quotes else f"as_{escape}"
                 output.nodes[position] = nodes.Filter(node, name, [], [], None, None, lineno=1)
-    tree.set_environment(tree.environment)  # type: ignore[arg-type]
     return tree
 
 
@@ -160,34 +154,3 @@ def _default(value: object, instead: object = "", also_if_empty: bool = False) -
 
 def _passing_null(function: Callable[..., object]) -> Callable[..., object]:
     return lambda value, *args, **more: None if value is None else function(value, *args, **more)
-
-
-def _with_small_sizes(function: Callable[..., object]) -> Callable[..., object]:
-    # Jinja hands some filters its context before the value.
-    first = 2 if hasattr(function, "jinja_pass_arg") else 1
-
-    @wraps(function)
-    def checked(*args: object, **more: object) -> object:
-        for size in (*args[first:], *more.values()):
-            _check_size(size)
-        return function(*args, **more)
-
-    return checked
-
-
-def _product(left: Any, right: Any) -> object:
-    for items, count in ((left, right), (right, left)):
-        if isinstance(items, str | list | tuple):
-            _check_size(len(items) * count)
-    return left * right
-
-
-def _power(base: Any, exponent: Any) -> object:
-    if isinstance(base, int):
-        _check_size(base.bit_length() * exponent)
-    return base**exponent
-
-
-def _check_size(size: object) -> None:
-    if isinstance(size, int) and abs(size) > _LARGEST_SIZE:
-        raise ValueError(f"a size is over the limit of {_LARGEST_SIZE:,}")
