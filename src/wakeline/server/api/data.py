@@ -128,4 +128,4 @@ def _check_size(size: int, room: int) -> None:
     if size > MOST_BYTES:
         raise HTTPException(413, f"The file is over the limit of {MOST_BYTES >> 30} GiB.")
     if size > room:
-        raise HTTPException(413, "The server's disk has no room for this file.")
+        raise HTTPException(507, "The server's disk has no room for this file.")
