@@ -13,10 +13,11 @@ from wakeline.connectors.feature_layer.layer import Layer, client_for
 from wakeline.connectors.feature_layer.mapping import LayerMapping, features
 from wakeline.connectors.feature_layer.tracks import OBJECT_ID, SHOWN_TIME, existing
 from wakeline.connectors.web import StatusError
-from wakeline.core.columns import TIME, TRACK
+from wakeline.core.columns import POSITION, TIME, TRACK, X, Z
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.core.output import Appender, NotDelivered
-from wakeline.core.schema import Schema
+from wakeline.core.schema import KeyFields, Schema
+from wakeline.store.layers.latest import position_fields
 
 if TYPE_CHECKING:
     from wakeline.connectors.feature_layer.output import FeatureLayerOutput
@@ -71,6 +72,8 @@ class LayerAppender(Appender):
 
     def _send(self, layer: Layer, mapping: LayerMapping, rows: pl.DataFrame) -> dict[int, str]:
         """By position, why some rows were refused."""
+        if self._output.keep == "latest" and X in rows and rows[X].has_nulls():
+            rows = _with_last_positions(rows, self._schema.keys)
         attributes, refused = mapping.attributes(rows)
         geometries, misshapen = mapping.geometries(rows)
         refused |= misshapen
@@ -84,14 +87,19 @@ class LayerAppender(Appender):
         refused = dict.fromkeys(is_nameless.arg_true(), "Its track field is empty.") | refused
         times = rows.get_column(TIME, default=adds["at"])
         waiting = adds.with_columns(track=rows[TRACK], time=times).filter(_not_among(refused))
-        time_field = self._time_field(mapping)
+        time_field, placing = self._time_field(mapping), position_fields(self._schema.keys)
+        coordinates = [name for own, (name, _) in mapping.fields.items() if own in placing]
+        is_placed = rows.get_column(X, default=adds["at"]).is_not_null()
         while not waiting.is_empty():
             latest = waiting.sort("time", "at").unique("track", keep="last", maintain_order=True)
             at = latest["at"]
             found = existing(layer, tracks[at], time_field)
             with_id = attributes[at].with_columns(found[OBJECT_ID].alias(layer.id_field or ""))
             is_update = found[OBJECT_ID].is_not_null()
-            texts = features(with_id, geometries[at]).zip_with(is_update, latest["feature"])
+            # With no geometry a feature stays where it was, and so must its coordinates.
+            unplaced = features(with_id.drop(coordinates), geometries[at])
+            updates = features(with_id, geometries[at]).zip_with(is_placed[at], unplaced)
+            texts = updates.zip_with(is_update, latest["feature"])
             edits = pl.DataFrame({"at": at, "feature": texts, "is_update": is_update})
             if time_field:
                 is_late = attributes[time_field][at] < found[SHOWN_TIME]
@@ -111,6 +119,16 @@ class LayerAppender(Appender):
             case [(name, "Date")]:
                 return name
         return None
+
+
+def _with_last_positions(rows: pl.DataFrame, keys: KeyFields) -> pl.DataFrame:
+    """A row with no position gets that of its track's last row with one."""
+    order = [TIME, "at"] if TIME in rows else ["at"]
+    placed = pl.when(pl.col(X).is_not_null()).then("at").forward_fill().over(TRACK, order_by=order)
+    numbered = rows.select(TRACK, X, *order[:-1]).with_row_index("at")
+    origin = numbered.select(pl.coalesce(placed, "at")).to_series()
+    names = {*POSITION, Z, *position_fields(keys)}
+    return rows.with_columns(each.gather(origin) for each in rows if each.name in names)
 
 
 def _not_among(refused: dict[int, str]) -> pl.Expr:

@@ -9,7 +9,7 @@ from pydantic import PrivateAttr
 
 from wakeline.connectors.layer.named import NamedLayer
 from wakeline.connectors.layer.storing import BatchWriter, LayerAppender
-from wakeline.core.errors import ConfigError, WakelineError
+from wakeline.core.errors import ConfigError, RunError, WakelineError
 from wakeline.core.output import Appender, Delivery, Output, TableOutput, Writer
 from wakeline.core.schema import Schema
 from wakeline.core.units import PositiveDuration
@@ -62,7 +62,9 @@ class LayerOutput(NamedLayer, TableOutput):
             raise ConfigError(message, "write", hint="Bring them together with a merge step.")
         claim = Claim.safest([each._own_target().claim for each in sharing])
         self._started = replace(self._own_target(), claim=claim, analytic=analytic)
-        self._started.restrict()
+        # Rows for a damaged layer wait in their queue, and it is served to nobody.
+        with suppress(RunError):
+            self._started.restrict()
 
     def writer(self, schema: Schema) -> Writer:
         period = self._span if self.write == "replace_period" else None

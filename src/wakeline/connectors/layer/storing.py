@@ -1,11 +1,14 @@
 """Hands a run's rows to a layer, in the types that Delta Lake has."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.core.columns import INSTANT
+from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Span
 from wakeline.core.output import Appender, NotDelivered, Writer
 from wakeline.core.schema import Schema
@@ -24,26 +27,43 @@ _WAIT_AT_END_S = 2
 class LayerAppender(Appender):
     def __init__(self, target: Target, schema: Schema, identity: str) -> None:
         self._writer, self._identity = _writer(target, schema), identity
-        self._writer.open()
+        self._is_open = False
+        # A damaged layer must stop no other output. It is tried again, as is any that is down.
+        with suppress(RunError):
+            self._writer.open()
+            self._is_open = True
 
     def append(self, rows: pl.DataFrame, after: JsonValue) -> None:
         if rows.is_empty():
             return
-        reasons = self._writer.append(convert(rows, _storable), self._identity)
+        with self._opened() as writer:
+            reasons = writer.append(convert(rows, _storable), self._identity)
         self._writer.upkeep.attend(wall_time(), _FLUSH_EVERY)
         at = reasons.is_not_null().arg_true()
         if refused := dict(zip(at, reasons.drop_nulls(), strict=True)):
             raise NotDelivered(refused[at[0]], taken=rows.height, refused=refused)
 
     def catch_up(self, now: int, *, is_final: bool) -> None:
-        if is_final:
-            self._writer.upkeep.attend(wall_time(), flush_every=0, wait_s=_WAIT_AT_END_S)
-        else:
-            self._writer.upkeep.attend(wall_time(), _FLUSH_EVERY)
+        with self._opened() as writer:
+            if is_final:
+                writer.upkeep.attend(wall_time(), flush_every=0, wait_s=_WAIT_AT_END_S)
+            else:
+                writer.upkeep.attend(wall_time(), _FLUSH_EVERY)
 
     def close(self) -> None:
-        self.catch_up(0, is_final=True)
-        self._writer.manifest.close()
+        with closing(self._writer.manifest):
+            self.catch_up(0, is_final=True)
+
+    @contextmanager
+    def _opened(self) -> Iterator[LayerWriter]:
+        try:
+            if not self._is_open:
+                self._writer.open()
+                self._is_open = True
+            yield self._writer
+        except ConfigError as error:
+            # Something has taken the layer's place since the start.
+            raise RunError(error.message, hint=error.hint) from None
 
 
 class BatchWriter(Writer):

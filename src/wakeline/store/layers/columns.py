@@ -17,9 +17,11 @@ KEYS = (TRACK, TIME, END_TIME, ID, X, Y, Z, SHAPE, RADIUS)
 CHANGE = f"{HIDDEN}change"
 # Of a row outside the period that it was written for: the nearest time within that period.
 FILED = f"{HIDDEN}filed"
+# With `keep: latest`, of a row that has an earlier row's position: that row's time.
+PLACED = f"{HIDDEN}placed"
 # Around a row's shape and radius; null in rows that were stored as plain points.
 BOUNDS = tuple(HIDDEN + side for side in ("west", "south", "east", "north"))
-INTERNAL = (NUMBER, CHANGE, FILED, *BOUNDS)
+INTERNAL = (NUMBER, CHANGE, FILED, PLACED, *BOUNDS)
 
 # A float holds every whole number up to this.
 EXACT_IN_FLOAT = 2**53

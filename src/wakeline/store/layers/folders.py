@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 from filelock import FileLock, Timeout
 
-from wakeline.core.errors import ConfigError, DiskFullError, RunError
+from wakeline.core.errors import ConfigError, DamagedFileError, DiskFullError, RunError
 from wakeline.core.schema import Schema
 from wakeline.core.syncing import sync_folder
 from wakeline.store.layers import manifest
@@ -72,6 +72,8 @@ def check_free(folder: Path) -> None:
         if other.name.lower() != folder.name.lower():
             continue
         if not exists(other) and other.name == folder.name:
+            if (other / HISTORY).is_dir() or any(other.glob(f"{manifest.FILE}-*")):
+                raise DamagedFileError(other / manifest.FILE, "it is missing")
             raise ConfigError(f"'{other}' is in the way, and is not a layer.", "name")
         if exists(other) and other.name != folder.name:
             message = f"There is a layer '{other.name}', and names must differ by more than case."

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import polars as pl
 
-from wakeline.store.layers import selecting
+from wakeline.core.errors import DiskFullError, RunError
+from wakeline.store.layers import folders, selecting
 from wakeline.store.layers.manifest import Manifest
 from wakeline.store.layers.query import Box, Cursor, LayerInfo, Query
 from wakeline.store.layers.scan import Scan
@@ -47,7 +48,20 @@ class Layer:
 
     def batches(self, query: Query = _ALL) -> Iterator[pl.DataFrame]:
         """What `select` would give, in parts that fit in memory. No part is empty."""
-        return selecting.batches(self._scan(query))
+        scan = self._scan(query)
+        # Before the first part has been passed on.
+        scan.check_files()
+        return selecting.batches(scan)
+
+    def damage(self) -> RunError | None:
+        """What is known to be wrong with its files."""
+        try:
+            snapshot = self.manifest.snapshot()
+        except RunError as error:
+            found: RunError | None = None if isinstance(error, DiskFullError) else error
+        else:
+            found = next(filter(None, (e.damage(snapshot.history) for e in snapshot.files)), None)
+        return found if folders.exists(self.manifest.folder) else None
 
     def changes(
         self, cursor: Cursor | None, most_rows: int = 10_000

@@ -31,11 +31,13 @@ class Load:
         self._folder, self._keep = writer.target.folder, writer.target.keep
         self._schema = writer.schema.with_columns({FILED: pl.Int64()} if period else {})
         # Files are numbered on from here, which is right unless others store rows meanwhile.
-        self._start = 0
+        self._start = self._expired = 0
+        self._granted = writer.target.claim
         if folders.exists(self._folder):
             snapshot = writer.manifest.snapshot()
             writer.target.check(snapshot)
             self._start = snapshot.state.position
+            self._granted = writer.target.granted_in(snapshot.state)
             if not replaces:
                 self._schema = columns.merged(snapshot.schema, self._schema, snapshot.may_become)
         self._waiting = self._schema.empty()
@@ -50,12 +52,14 @@ class Load:
     def write(self, rows: pl.DataFrame) -> None:
         rows, geometries = self._writer.prepared(rows)
         self._geometries |= geometries
+        self._expired += self._writer.count_expired(rows, self._granted)
         if self._period:
             nearest = pl.col(TIME).clip(self._period.start, self._period.end - 1)
             rows = rows.with_columns(pl.when(nearest != pl.col(TIME)).then(nearest).alias(FILED))
         self._waiting = pl.concat([self._waiting, _fitted(rows, self._schema)])
         if self._keep == "latest":
-            self._waiting = latest.in_time(self._waiting).filter(pl.col(TRACK).is_last_distinct())
+            changes = latest.changes(self._waiting, self._schema.keys)
+            self._waiting = changes.filter(pl.col(TRACK).is_last_distinct())
         elif weight_of(self._waiting) >= 1:
             *full, self._waiting = filefuls(self._waiting)
             for each in full:
@@ -120,6 +124,7 @@ class Load:
         else:
             edit.set_schema(columns.merged(edit.schema, self._schema, edit.before.may_become))
         edit.state.geometries |= self._geometries
+        self._writer.note_arrival(edit, self._expired)
 
     def _moved_in(self, edit: Edit) -> list[Part]:
         for name, kind in self._schema.columns.items():

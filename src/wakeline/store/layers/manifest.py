@@ -10,11 +10,12 @@ from threading import RLock
 
 import polars as pl
 
+from wakeline.core.errors import DamagedFileError, RunError
 from wakeline.core.output import epochs_of
 from wakeline.core.schema import Schema, conform
 from wakeline.store import schemas
 from wakeline.store.database import Database, from_blob, to_blobs
-from wakeline.store.layers.parts import Part
+from wakeline.store.layers.parts import POLARS_ERRORS, Part
 from wakeline.store.layers.query import NUMBER, NoSuchLayerError
 from wakeline.store.layers.snapshot import Snapshot, position_column
 from wakeline.store.layers.state import State
@@ -114,25 +115,21 @@ class Manifest:
         self._seen_json = ""
 
     def snapshot(self) -> Snapshot:
-        with self._turn:
-            database = self._connected()
-            with database.reading():
-                return self._read(database)
+        with self._using() as database, database.reading():
+            return self._read(database)
 
     def state(self) -> State:
         """Reads no rows."""
-        with self._turn:
-            return State.model_validate_json(self._connected().run("SELECT json FROM state")[0][0])
+        with self._using() as database, self._naming_damage():
+            return State.model_validate_json(database.run("SELECT json FROM state")[0][0])
 
     @contextmanager
     def editing(self) -> Iterator[Edit]:
-        with self._turn:
-            database = self._connected()
-            with database.transaction():
-                edit = Edit(database, self._read(database))
-                yield edit
-                if edit.state != edit.before.state:
-                    database.run("UPDATE state SET json = ?", edit.state.model_dump_json())
+        with self._using() as database, database.transaction():
+            edit = Edit(database, self._read(database))
+            yield edit
+            if edit.state != edit.before.state:
+                database.run("UPDATE state SET json = ?", edit.state.model_dump_json())
 
     def close(self) -> None:
         with self._turn:
@@ -142,6 +139,24 @@ class Manifest:
 
     def __del__(self) -> None:
         self.close()
+
+    @contextmanager
+    def _using(self) -> Iterator[_Database]:
+        with self._turn:
+            try:
+                yield self._connected()
+            except RunError:
+                # The file may be put back in place, which an open connection would not notice.
+                self.close()
+                raise
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        """SQLite does not notice all of it."""
+        try:
+            yield
+        except (LookupError, OSError, TypeError, ValueError, *POLARS_ERRORS) as error:
+            raise DamagedFileError(self.folder / FILE, "its contents make no sense") from error
 
     def _connected(self) -> _Database:
         try:
@@ -155,7 +170,10 @@ class Manifest:
         return self._database
 
     def _read(self, database: Database) -> Snapshot:
-        """Only what has changed since the last time."""
+        with self._naming_damage():
+            return self._read_changes(database)
+
+    def _read_changes(self, database: Database) -> Snapshot:
         ((text,),) = database.run("SELECT json FROM state")
         seen = self._seen
         if seen and text == self._seen_json:

@@ -6,6 +6,7 @@ track, so that a query for one track reads one small row group of each.
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +15,7 @@ import orjson
 import polars as pl
 
 from wakeline.core.columns import INSTANT, TRACK, X
+from wakeline.core.errors import DamagedFileError
 from wakeline.core.schema import as_text, conform
 from wakeline.core.syncing import sync_file
 from wakeline.store.layers.columns import column, edges, file_names
@@ -23,6 +25,8 @@ MOST_ROWS = 1_000_000
 _MOST_BYTES = 128 * 2**20
 _ROW_GROUP = 8_192
 _LONGEST_TEXT_KNOWN = 200
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+_UNREADABLE = (OSError, *POLARS_ERRORS)
 # Types that a cast would spell otherwise than later rows do, once their column is text.
 _SPELLED_AS_TEXT = {str(kind): kind for kind in (pl.Float64(), INSTANT)}
 
@@ -56,6 +60,8 @@ class Part:
     retypings: int = 0
     # By condition, how many rows passed it, so that paging need not count them for each page.
     counts: dict[object, int] = field(default_factory=dict)
+    # The file's times of change at which it could not be read. A restored copy has another.
+    faults: set[int] = field(default_factory=set)
 
     @classmethod
     def of(cls, rows: pl.DataFrame) -> Self:
@@ -95,7 +101,10 @@ class Part:
         return cls(**saved | {"extent": saved["extent"] and Box(*saved["extent"])})
 
     def to_json(self) -> str:
-        return orjson.dumps(vars(self) | {"counts": {}}, default=list).decode()
+        saved = {
+            name: each for name, each in vars(self).items() if name not in ("counts", "faults")
+        }
+        return orjson.dumps(saved, default=list).decode()
 
     @property
     def first(self) -> int:
@@ -110,6 +119,25 @@ class Part:
 
     def nulls_in(self, name: str) -> int:
         return self.nulls.get(name, self.rows)
+
+    def damage(self, folder: Path) -> DamagedFileError | None:
+        """What is known to be wrong with its file. That is not read."""
+        path = folder / self.file
+        try:
+            found = path.stat()
+        except FileNotFoundError:
+            cause = "it is missing"
+        else:
+            if found.st_size != self.bytes:
+                cause = f"it has {found.st_size:,} bytes, and should have {self.bytes:,}"
+            elif found.st_ctime_ns in self.faults:
+                cause = "it is not valid Parquet"
+            else:
+                return None
+        # From the workspace on, since the public may be told.
+        error = DamagedFileError(Path(*path.parts[-4:]), cause)
+        error.hint = f"Put it back, or drop its {self.rows:,} row(s) on the layer's page."
+        return error
 
     def lazy(self, folder: Path, kinds: Mapping[str, pl.DataType]) -> pl.LazyFrame:
         """In no order, with the columns and types that the layer has now."""
@@ -127,6 +155,22 @@ class Part:
                 value = column(name).cast(kind) if was is None else as_text(column(name), was)
                 changes.append(value.alias(name))
         return rows.with_columns(changes) if changes else rows
+
+
+@contextmanager
+def naming_damage(parts: Iterable[Part], folder: Path) -> Iterator[None]:
+    """While these are read. Polars does not say whether a file or the query is at fault."""
+    try:
+        yield
+    except _UNREADABLE as error:
+        for part in (each for each in parts if each.held is None):
+            path = folder / part.file
+            try:
+                pl.read_parquet(path, glob=False, hive_partitioning=False)
+            except _UNREADABLE:
+                part.faults.add(path.stat().st_ctime_ns if path.exists() else 0)
+                raise part.damage(folder) or error from None
+        raise
 
 
 def largest(parts: Iterable[Part], name: str) -> int:

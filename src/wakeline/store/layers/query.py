@@ -87,8 +87,15 @@ class LayerInfo:
     # The Int64 fields that have a value beyond 32 bits.
     wide: frozenset[str]
     keep: Keep
+    # As its writers said when they last ran. Their files may have taken that back since.
     public: bool
+    # Those files. Some may be gone.
+    writers: tuple[Path, ...]
+    # When the newest row that it ever took reached its feed.
+    received: int | None
     retain: int | None
+    # How many rows were past `retain` when they came.
+    expired_on_arrival: int
     # None for a plain table. A row with a radius counts as a polygon.
     geometry: Geometry | None
     rows: int

@@ -12,7 +12,7 @@ from wakeline.core.schema import conform
 from wakeline.store.layers.columns import INTERNAL, KEYS, column, edges
 from wakeline.store.layers.limits import Limit, conjuncts, limit_in
 from wakeline.store.layers.manifest import Manifest
-from wakeline.store.layers.parts import Part
+from wakeline.store.layers.parts import Part, naming_damage
 from wakeline.store.layers.query import NUMBER, Box, Query, QueryLimitError
 from wakeline.store.layers.snapshot import Snapshot
 
@@ -45,7 +45,7 @@ class Scan:
             return part.rows
         key = self._key_of(part)
         if (count := part.counts.get(key)) is None:
-            count = collected(self.passing(part).select(pl.len())).item()
+            count = self.collected(part, self.passing(part).select(pl.len())).item()
             if len(part.counts) >= _MOST_COUNTS_KEPT:
                 part.counts.clear()
             if key:
@@ -62,7 +62,9 @@ class Scan:
             last = min(start + skip + most - 1, part.last)
             rows, skip = rows.filter(pl.col(NUMBER).is_between(start + skip, last)), 0
         length = None if most is None else min(most, part.rows)
-        return collected(rows.select(map(column, names)).sort(NUMBER).slice(skip, length))
+        return self.collected(
+            part, rows.select(map(column, names)).sort(NUMBER).slice(skip, length)
+        )
 
     def passing(self, part: Part, names: Collection[str] = ()) -> pl.LazyFrame:
         """In no order, with at least these columns."""
@@ -76,8 +78,20 @@ class Scan:
         if self.query.exact is None:
             return rows
         needed = {*names, *KEYS, NUMBER}
-        found = collected(rows.select(column(name) for name in self.kinds if name in needed))
+        found = self.collected(
+            part, rows.select(column(name) for name in self.kinds if name in needed)
+        )
         return (found.filter(self.query.exact(found)) if found.height else found).lazy()
+
+    def collected(self, part: Part, rows: pl.LazyFrame) -> pl.DataFrame:
+        # Where conditions share a term, Polars would read every row group to work it out once.
+        with naming_damage([part], self.snapshot.history):
+            return rows.collect(optimizations=pl.QueryOptFlags(comm_subexpr_elim=False))
+
+    def check_files(self) -> None:
+        for part in self.parts:
+            if part.held is None and (damage := part.damage(self.snapshot.history)):
+                raise damage
 
     def _take_in(self, query: Query) -> bool:
         """Gives whether any row can pass."""
@@ -136,21 +150,19 @@ class Scan:
 
     def _all_of(self, part: Part) -> pl.LazyFrame:
         old = self.snapshot
-        if part.held is not None or (old.history / part.file).exists():
+        if part.held is not None or not (damage := part.damage(old.history)):
             return part.lazy(old.history, self.kinds)
-        # The file was compacted and vacuumed since the snapshot. Its rows kept their numbers.
         new = Manifest(old.folder).snapshot()
+        if any(each.file == part.file for each in new.files):
+            raise damage
+        # The file was compacted and vacuumed since the snapshot. Its rows kept their numbers.
         if any(vars(new.state)[n] != vars(old.state)[n] for n in ("identity", "replacements")):
             raise RunError(f"The layer '{old.folder.name}' was replaced while it was being read.")
         heirs = [each for each in new.files if each.first <= part.last and part.first <= each.last]
         own = pl.col(NUMBER).is_between(part.first, part.last)
         found = (each.lazy(new.history, new.schema.columns).filter(own).collect() for each in heirs)
-        return pl.concat([old.schema.empty(), *(conform(e, self.kinds) for e in found)]).lazy()
-
-
-def collected(rows: pl.LazyFrame) -> pl.DataFrame:
-    # Where conditions share a term, Polars would read every row group in order to work it out once.
-    return rows.collect(optimizations=pl.QueryOptFlags(comm_subexpr_elim=False))
+        with naming_damage(heirs, new.history):
+            return pl.concat([old.schema.empty(), *(conform(e, self.kinds) for e in found)]).lazy()
 
 
 def _touches(box: Box, *sides: Any) -> Any:

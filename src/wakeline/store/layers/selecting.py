@@ -10,7 +10,7 @@ from wakeline.core.schema import conform
 from wakeline.store.layers.columns import BOUNDS, column
 from wakeline.store.layers.parts import Part, around, extent_of
 from wakeline.store.layers.query import NUMBER, Box, Cursor, Order, Query, QueryLimitError
-from wakeline.store.layers.scan import Scan, collected
+from wakeline.store.layers.scan import Scan
 from wakeline.store.layers.snapshot import Snapshot, position_column
 
 MOST_BYTES = 512 * 2**20
@@ -48,7 +48,7 @@ def extent(scan: Scan) -> Box | None:
     def of(part: Part) -> Box | None:
         if part.extent is None or scan.passes_whole(part):
             return part.extent
-        return extent_of(collected(scan.passing(part, names).select(names)))
+        return extent_of(scan.collected(part, scan.passing(part, names).select(names)))
 
     return around([of(part) for part in scan.parts])
 
@@ -101,7 +101,7 @@ def _ranked(scan: Scan) -> pl.Series:
         rows = pl.concat([best.lazy(), scan.passing(part, names).select(keys)])
         if most < total:
             rows = rows.sort(keys, descending=descending, nulls_last=True).head(most)
-        best = collected(rows)
+        best = scan.collected(part, rows)
         _check_size(best.estimated_size())
     return best.sort(keys, descending=descending, nulls_last=True)[NUMBER][query.offset :]
 

@@ -58,7 +58,11 @@ class Snapshot:
             wide=frozenset(n for n in ints if largest(parts, n) >= 2**31),
             keep=state.keep,
             public=state.granted.public,
+            writers=tuple(self.folder.parent.resolve() / name for name in state.claims if name),
+            # An older Wakeline did not note it. Rows' own times are the next best thing.
+            received=state.received or max(times, default=None),
             retain=state.granted.retain,
+            expired_on_arrival=state.expired_on_arrival,
             geometry=self._geometry(),
             rows=sum(part.rows for part in parts),
             extent=around([part.extent for part in parts]),

@@ -32,6 +32,9 @@ class State(BaseModel, defer_build=True):
     # By the analytic's file, relative to the folder of all layers.
     claims: dict[str, Claim] = {}
     geometries: set[Geometry] = set()
+    # See `LayerInfo`.
+    received: int | None = None
+    expired_on_arrival: int = 0
 
     # The highest position in stored order, and the highest number of a track, ever given.
     position: int = 0

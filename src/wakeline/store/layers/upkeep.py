@@ -7,7 +7,9 @@ lists them, so a crash at any point leaves at most a file for the next sweep.
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 
 import polars as pl
 from filelock import Timeout
@@ -20,7 +22,7 @@ from wakeline.core.units import HOUR, MINUTE, NEVER, SECOND
 from wakeline.store.layers import delta, folders, latest
 from wakeline.store.layers.columns import column
 from wakeline.store.layers.manifest import Edit, Manifest
-from wakeline.store.layers.parts import Part, filefuls, weight_of
+from wakeline.store.layers.parts import Part, filefuls, naming_damage, weight_of
 from wakeline.store.layers.query import NUMBER, NoSuchLayerError
 from wakeline.store.layers.snapshot import Snapshot
 
@@ -66,6 +68,13 @@ class Upkeep:
                 edit.cut_tail(snapshot.state.position, now)
                 swap(edit, (), new, now)
 
+    def drop_damaged(self, now: int) -> int:
+        folder = self._manifest.folder
+        with folders.explained(folder), folders.lock(folder), self._manifest.editing() as edit:
+            damaged = [part for part in edit.before.files if part.damage(edit.before.history)]
+            swap(edit, damaged, (), now)
+        return sum(part.rows for part in damaged)
+
     def _attend(self, now: int, flush_every: int, wait_s: float) -> None:
         snapshot = self._manifest.snapshot()
         if snapshot.state.keep == "latest":
@@ -107,7 +116,8 @@ class Upkeep:
 def read_files(snapshot: Snapshot, parts: Sequence[Part], condition: pl.Expr) -> pl.DataFrame:
     kinds = snapshot.schema.columns
     scans = (part.lazy(snapshot.history, kinds).filter(condition) for part in parts)
-    rows = pl.collect_all(scan.select(map(column, kinds)) for scan in scans) if parts else []
+    with naming_damage(parts, snapshot.history):
+        rows = pl.collect_all(scan.select(map(column, kinds)) for scan in scans) if parts else []
     return pl.concat([snapshot.schema.empty(), *rows])
 
 
@@ -126,7 +136,8 @@ def write_files(snapshot: Snapshot, frames: Iterable[pl.DataFrame]) -> list[Part
 def swap(edit: Edit, old: Sequence[Part], new: Sequence[Part], now: int) -> None:
     """With the lock held. A file's time says when it was last in use."""
     for part in old:
-        os.utime(edit.before.history / part.file, ns=(now * 1_000, now * 1_000))
+        with suppress(FileNotFoundError):
+            os.utime(edit.before.history / part.file, ns=(now * 1_000, now * 1_000))
     edit.swap_files(old, new)
     edit.state.sweep_at = edit.state.sweep_at or now + GRACE
 
@@ -161,10 +172,18 @@ def _due(snapshot: Snapshot, now: int) -> int:
 
 def _next_to_rewrite(snapshot: Snapshot, now: int) -> Sequence[Part]:
     due, has_changed = _due(snapshot, now), snapshot.state.published != snapshot.state.file_changes
+
+    def is_sound(part: Part) -> bool:
+        """One that is not stays as it is, until it is put back or all of its rows have expired."""
+        return not (part.faults and part.damage(snapshot.history))
+
     for part in snapshot.files:
-        if part.ranges.get(TIME, (NEVER,))[0] < due or (has_changed and snapshot.is_stale(part)):
+        is_due = part.ranges.get(TIME, (NEVER,))[0] < due
+        is_wanted = is_due or (has_changed and snapshot.is_stale(part))
+        if is_wanted and (is_sound(part) or (is_due and _has_expired(part, due))):
             return [part]
-    return _next_to_merge(snapshot.files)
+    stretches = (list(parts) for sound, parts in groupby(snapshot.files, is_sound) if sound)
+    return next(filter(None, map(_next_to_merge, stretches)), ())
 
 
 def _next_to_merge(files: Sequence[Part]) -> Sequence[Part]:

@@ -5,10 +5,11 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import polars as pl
 
-from wakeline.core.columns import TIME
+from wakeline.core.columns import RECEIVED, TIME
 from wakeline.core.errors import ConfigError
 from wakeline.core.output import SEQUENCE
 from wakeline.core.schema import Schema, conform
@@ -17,7 +18,7 @@ from wakeline.store.layers import columns, folders, latest
 from wakeline.store.layers.manifest import Edit, Manifest
 from wakeline.store.layers.query import NUMBER, Geometry, Keep
 from wakeline.store.layers.snapshot import Snapshot
-from wakeline.store.layers.state import Claim
+from wakeline.store.layers.state import Claim, State
 from wakeline.store.layers.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ class Target:
             before = claims.get(self._claimant, edit.state.granted)
             claims[self._claimant] = Claim.safest([before, self.claim])
 
+    def granted_in(self, state: State) -> Claim:
+        return Claim.safest((state.claims | {self._claimant: self.claim}).values())
+
     def check(self, snapshot: Snapshot) -> None:
         if (keep := snapshot.state.keep) != self.keep:
             raise ConfigError(
@@ -67,6 +71,8 @@ class Target:
     def settle_claims(self, edit: Edit) -> None:
         """Forget analytics that are gone, and say where another overrules this one."""
         claims, name = edit.state.claims, self.folder.name
+        if self.claim.public and not self.analytic:
+            log.warning("The layer '%s' is public only while an analytic's file says so.", name)
         for claimant, claim in list(claims.items()):
             who = f"'{Path(claimant).name}'" if claimant else "an analytic with no file"
             if claimant == self._claimant:
@@ -85,10 +91,13 @@ class LayerWriter:
     def __init__(self, target: Target, schema: Schema) -> None:
         self.target, self.schema = target, columns.kept(schema)
         if target.keep == "latest":
-            self.schema = self.schema.with_columns({columns.CHANGE: pl.Int64()})
+            own = (columns.CHANGE, columns.PLACED) if schema.has("position") else (columns.CHANGE,)
+            self.schema = self.schema.with_columns(dict.fromkeys(own, pl.Int64()))
         self.manifest = Manifest(target.folder)
         self.upkeep = Upkeep(self.manifest)
         self._has_warned = False
+        # Of the rows that were prepared, and are not stored yet.
+        self._received = 0
 
     def create_if_missing(self) -> None:
         folders.create_if_missing(self.target.folder, self.target.keep, self.schema)
@@ -115,16 +124,31 @@ class LayerWriter:
             rows = rows.filter(((sequence > done) | (sequence < 0)) & reasons.is_null())
             if rows.height:
                 edit.state.geometries |= geometries
+                self.note_arrival(edit, self.count_expired(rows, edit.state.granted))
                 (latest.add if self.target.keep == "latest" else _add)(edit, rows)
         return reasons
 
     def prepared(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, set[Geometry]]:
         """With no hidden column that a layer must not keep."""
-        retain = self.target.claim.retain
-        if retain and not self._has_warned and (rows[TIME] < wall_time() - retain).any():
+        received = cast(int | None, rows[RECEIVED].max()) if RECEIVED in rows else wall_time()
+        self._received = max(self._received, received or 0)
+        return columns.with_bounds(conform(rows, self.schema.without(columns.INTERNAL).columns))
+
+    def count_expired(self, rows: pl.DataFrame, granted: Claim) -> int:
+        if not granted.retain or TIME not in rows:
+            return 0
+        return int((rows[TIME] < wall_time() - granted.retain).sum())
+
+    def note_arrival(self, edit: Edit, expired: int) -> None:
+        """Of the rows that were prepared, in the transaction that stores them."""
+        before = edit.state.received or edit.before.info.received or 0
+        # A replay's clock may be ahead, and so may this machine's have been.
+        edit.state.received = min(max(before, self._received), wall_time())
+        edit.state.expired_on_arrival += expired
+        self._received = 0
+        if expired and not self._has_warned:
             self._has_warned = True
             log.warning("Some rows are already older than `retain`, and will soon be removed.")
-        return columns.with_bounds(conform(rows, self.schema.without(columns.INTERNAL).columns))
 
     def _join(self, edit: Edit) -> None:
         self.target.declare(edit)
