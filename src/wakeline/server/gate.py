@@ -1,17 +1,25 @@
-"""What a request to the API must pass before any of it is parsed."""
+"""What a request to the API must pass before any of it is parsed, and how its reply leaves."""
+
+import asyncio
+from contextlib import ExitStack
+from weakref import WeakValueDictionary
 
 import orjson
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wakeline.connectors.http.bodies import chunks_of
 from wakeline.server.access import needs_any_token, needs_main_token
 from wakeline.server.errors import refusal
+from wakeline.server.outbox import Outbox
 
 MOST_BYTES = 8 * 2**20
 MOST_LEVELS = 50
+# A reply takes several times its size while it is being made.
+_MOST_READS_OF_A_PATH = 4
 
 _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 
@@ -19,6 +27,8 @@ _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosni
 class Gate:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._outbox = Outbox()
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith("/api/"):
@@ -40,7 +50,40 @@ class Gate:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
-        return await self._app(scope, receive, send_with_headers)
+        if request.method != "GET":
+            return await self._app(scope, receive, send_with_headers)
+        try:
+            reply = await self._read(scope, receive, send_with_headers)
+            reply = reply and self._outbox.paced(reply)
+        except HTTPException as error:
+            reply = refusal(request, error)
+        return await reply(scope, receive, send_with_headers) if reply else None
+
+    async def _read(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
+        """A reply that comes in one piece is given back unsent, once all that made it is freed."""
+        start: Message | None = None
+        whole = None
+
+        async def take(message: Message) -> None:
+            nonlocal start, whole
+            if message["type"] == "http.response.start":
+                start = message
+                return
+            if start and "body" in message and not message.get("more_body"):
+                whole = Response(message["body"], start["status"], Headers(raw=start["headers"]))
+                return
+            if start:
+                await send(start)
+                start = None
+                turn.close()
+            await send(message)
+
+        turns = self._turns.setdefault(scope["path"], asyncio.Semaphore(_MOST_READS_OF_A_PATH))
+        await turns.acquire()
+        with ExitStack() as turn:
+            turn.callback(turns.release)
+            await self._app(scope, receive, take)
+        return whole
 
 
 async def _checked_body(request: Request) -> bytes:

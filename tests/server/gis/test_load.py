@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 import shapely
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from wakeline.core.columns import X, Y
-from wakeline.server.gis import outbox
+from wakeline.server import outbox
 from wakeline.server.gis.areas import in_place
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.hosting import MOST_WAITING, Lane
@@ -49,7 +50,7 @@ def test_a_reply_that_is_not_read_holds_its_memory_only_until_it_is_dropped(monk
     async def stalling(message):
         sent.append(message)
         if message.get("body"):
-            with pytest.raises(RefusalError, match="waiting to be read"):
+            with pytest.raises(HTTPException, match="waiting to be read"):
                 replies.paced(large)
             await asyncio.Future()
 

@@ -9,8 +9,8 @@ from starlette.requests import HTTPConnection
 
 from wakeline.server.gis.callers import Caller, StandIns, identify
 from wakeline.server.gis.errors import RefusalError
-from wakeline.server.gis.outbox import Outbox
 from wakeline.server.gis.parameters import Parameters
+from wakeline.server.outbox import Outbox
 from wakeline.workspace.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from wakeline.server.gis.errors import RefusalError, refusal_of
 from wakeline.server.gis.esri.broadcast import FAILED, TRY_AGAIN, Broadcast, Listener
 from wakeline.server.gis.esri.views import View
 from wakeline.server.gis.hosting import Hosting, Lanes
-from wakeline.server.gis.outbox import STALL_S
 from wakeline.server.gis.parameters import Parameters
+from wakeline.server.outbox import STALL_S
 from wakeline.store.layers import Cursor, Layer
 
 MOST_LISTENERS = 250
