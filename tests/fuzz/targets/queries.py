@@ -29,7 +29,7 @@ def _public():
     folder = Path(tempfile.mkdtemp())
     store(folder, "vans", vans(30), TRACKED, public=True)
     store(folder, "areas", features([*scattered("polygons")[:8], None]), {}, public=True)
-    return Caller(SimpleNamespace(layers=Layers(folder / "layers")))
+    return Caller(SimpleNamespace(layers=Layers(folder / "layers"), environment=dict))
 
 
 def _answers(answer, given):

@@ -10,6 +10,7 @@ from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, suggest, under
 from wakeline.core.output import Output, TableOutput
 from wakeline.core.schema import Key
+from wakeline.tools.delay import Delay, Lag, lags_below
 
 # What an output takes `from` to be told of trouble with the analytic itself.
 ALARMS = "alarms"
@@ -48,6 +49,7 @@ class Wiring:
         self.ends = [*self.outputs.values(), *loose_ends, *definition.feeds] or [last]
         self._check_notices()
         self._check_visits()
+        self._check_delays()
         self._check_paths()
         self._check_clock()
         self.check_read_once(self.upstream(self.ends))
@@ -188,6 +190,43 @@ class Wiring:
                         *("outputs", name, "write"),
                         hint="Use `write: replace`, with a period longer than any visit, or none.",
                     )
+
+    def _check_delays(self) -> None:
+        """A delay that does not work shows where something is now."""
+        definition = self._definition
+        delays = {n: tool for n, tool in definition.steps.items() if isinstance(tool, Delay)}
+        if not delays:
+            return
+        # By public layer, the outputs that write it.
+        public: dict[str, list[str]] = defaultdict(list)
+        for name in self.outputs:
+            if (output := definition.outputs[name]).kind == "layer" and dict(output)["public"]:
+                public[dict(output)["name"]].append(name)
+        if not definition.is_live:
+            shown = self.upstream(self.outputs[n] for names in public.values() for n in names)
+            if idle := [name for name in delays if definition.schedule or name in shown]:
+                raise ConfigError(
+                    "In a batch analytic nothing waits, so these rows would not be delayed.",
+                    *("steps", idle[0]),
+                    hint="Delay the feed in a live analytic, or keep only the rows that are old"
+                    " enough, with a filter such as `time < run_time() - INTERVAL '15' MINUTE`.",
+                )
+        looked_up = (each.name for tool in definition.steps.values() for each in tool.references)
+        used = self.upstream([*self.outputs.values(), *looked_up])
+        if self.outputs and (unused := [name for name in delays if name not in used]):
+            raise ConfigError(
+                "No output gets the rows of this step, so none is delayed by it.",
+                *("steps", unused[0]),
+                hint=f"Set `from: {unused[0]}` on the output that is to lag, or remove the step.",
+            )
+        lags = lags_below(self.inputs_of, delays)
+        for layer, names in public.items():
+            if len({lag for name in names for lag in lags.get(self.outputs[name], {Lag()})}) > 1:
+                raise ConfigError(
+                    f"Rows would reach the public layer '{layer}' with different delays.",
+                    *("outputs", names[-1]),
+                    hint="Put one `delay` below the merge, or give each its own layer.",
+                )
 
     def _check_paths(self) -> None:
         outputs = self._definition.outputs

@@ -62,7 +62,9 @@ def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
 
 def _hand_out_tickets(setup: Setup, writers: Mapping[str, Writer]) -> None:
     """Outputs are published one by one, so a run that is cut off then must be finished later."""
-    if adding := [name for name, output in setup.outputs.items() if output.adds_up]:
+    if adding := [
+        name for name, output in setup.outputs.items() if output.adds_up and name in writers
+    ]:
         with closing(Checkpoints(setup.folder)) as store:
             number = begin_publishing(store.database, setup.definition.occasion.run_time)
         for name in adding:

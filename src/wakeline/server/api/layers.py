@@ -8,24 +8,29 @@ from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Depends, HTTPException
 from fastapi import Query as Parameter
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from wakeline.core.errors import under
 from wakeline.core.occasion import Span
-from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant
+from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant, wall_time
 from wakeline.expr.translate import to_condition
+from wakeline.formats.encoders.geojson import geojson_features
 from wakeline.server.access import CurrentWorkspace, layer_infos, needs_any_token
 from wakeline.server.api.downloads import Download, Format
 from wakeline.server.api.models import Moment, Rows, Shape
 from wakeline.server.gis.where import parsed
-from wakeline.store.layers import NUMBER, Layer, LayerInfo, Order, Query
+from wakeline.server.publication import publication, unpublish
+from wakeline.store.layers import NUMBER, Layer, LayerInfo, Order, Query, QueryLimitError
 from wakeline.workspace.editing.bounds import one_of
+from wakeline.workspace.status import Report
+from wakeline.workspace.workspace import Workspace
 
 router = APIRouter(prefix="/api/layers", tags=["layers"])
 # What a read token may ask too.
 reading = APIRouter(prefix="/api/layers", tags=["layers"], dependencies=[Depends(needs_any_token)])
 
 _QUERY_S = 30
+_MOST_BYTES_A_PAGE = 32 * 2**20
 _QUERIES = BoundedSemaphore(4)
 
 
@@ -34,7 +39,16 @@ class LayerSummary(Shape):
     summary: str | None
     keep: Literal["all", "latest"]
     public: bool
+    """Whether it can be read without a token at this moment."""
+    withheld: str | None
+    """Why it cannot, though a writer asks for that."""
+    public_at: datetime | None
+    """When its newest row has waited out its delay, if that is all that keeps it private."""
     retain_s: float | None
+    expired_on_arrival: int
+    """How many rows were already older than `retain` when they came."""
+    damage: str | None
+    """A file of its rows that cannot be read."""
     geometry: str | None
     """`point`, `multipoint`, `line`, `polygon` or `mixed`; null for a plain table."""
     rows: int
@@ -44,15 +58,25 @@ class LayerSummary(Shape):
     bytes: int
 
     @classmethod
-    def describing(cls, info: LayerInfo) -> Self:
+    def describing(cls, workspace: Workspace, info: LayerInfo) -> Self:
+        shown, layer = publication(workspace, info), workspace.layers.open(info.name)
+        damage = layer.damage() if layer else None
         return cls.model_validate(
             vars(info)
             | vars(Shape.of(info.schema))
             | {
+                "public": shown.is_public,
+                "withheld": shown.withheld,
+                "public_at": shown.opens_at and to_datetime(shown.opens_at),
+                "damage": damage and damage.message,
                 "retain_s": info.retain and info.retain / SECOND,
                 "time_extent": info.time_extent and tuple(map(to_datetime, info.time_extent)),
             }
         )
+
+
+class Dropped(Report):
+    rows: int
 
 
 def _layer(workspace: CurrentWorkspace, name: str) -> Layer:
@@ -84,15 +108,15 @@ Filter = Annotated[Query, Depends(_filter)]
 
 @reading.get("")
 def list_layers(workspace: CurrentWorkspace) -> list[LayerSummary]:
-    return [LayerSummary.describing(each) for each in layer_infos(workspace)]
+    return [LayerSummary.describing(workspace, each) for each in layer_infos(workspace)]
 
 
 @reading.get("/{name}")
-def read_layer(layer: NamedLayer) -> LayerSummary:
-    return LayerSummary.describing(layer.info())
+def read_layer(workspace: CurrentWorkspace, layer: NamedLayer) -> LayerSummary:
+    return LayerSummary.describing(workspace, layer.info())
 
 
-@reading.get("/{name}/rows")
+@reading.get("/{name}/rows", response_model=Rows)
 def layer_rows(
     layer: NamedLayer,
     query: Filter,
@@ -100,7 +124,7 @@ def layer_rows(
     descending: bool = False,
     offset: Annotated[int, Parameter(ge=0, lt=2**31)] = 0,
     limit: Annotated[int, Parameter(ge=1, le=10_000)] = 100,
-) -> Rows:
+) -> Response:
     """A page of rows, as GeoJSON."""
     schema = layer.info().schema
     if order:
@@ -110,13 +134,33 @@ def layer_rows(
     by = [Order(order or NUMBER, descending)] if order or descending else []
     with one_of(_QUERIES, "queries"):
         rows = layer.select(replace(query, order=by, offset=offset, limit=limit))
-        return Rows.holding(rows, schema, layer.count(query))
+        if rows.estimated_size() > _MOST_BYTES_A_PAGE and rows.height > 1:
+            message = f"These rows are over the limit of {_MOST_BYTES_A_PAGE >> 20} MiB for a page."
+            raise QueryLimitError(message, "limit", hint="Ask for fewer, or download them.")
+        # As Python objects, the features would take ten times the memory.
+        head = Rows.holding(rows.clear(), schema, layer.count(query))
+        start = head.model_dump_json(exclude={"features"}).encode().removesuffix(b"}")
+        features = geojson_features(rows, schema) if rows.height else b""
+        return Response(b'%b,"features":[%b]}' % (start, features), media_type="application/json")
 
 
 @reading.get("/{name}/download", response_class=StreamingResponse)
 def download_layer(layer: NamedLayer, query: Filter, format: Format = "csv") -> StreamingResponse:
     """All rows that pass, as CSV, GeoJSON or GeoParquet."""
     return Download(layer, query, format)
+
+
+@router.post("/{name}/unpublish")
+def unpublish_layer(workspace: CurrentWorkspace, layer: NamedLayer) -> LayerSummary:
+    """Sets `public: false` in each analytic that writes it. That counts at once."""
+    unpublish(workspace, layer.info())
+    return read_layer(workspace, layer)
+
+
+@router.delete("/{name}/damaged")
+def drop_damaged_rows(workspace: CurrentWorkspace, layer: NamedLayer) -> Dropped:
+    """Gives up the rows of its damaged files, so that the others can be read again."""
+    return Dropped(rows=workspace.layers.drop_damaged(layer.name, wall_time()))
 
 
 @router.delete("/{name}", status_code=204)

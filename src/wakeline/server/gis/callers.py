@@ -15,6 +15,7 @@ from wakeline.core.errors import RunError
 from wakeline.server.access import layer_infos
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.parameters import Parameters
+from wakeline.server.publication import is_public
 from wakeline.store.layers import Layer, LayerInfo, NoSuchLayerError
 from wakeline.workspace.workspace import Workspace
 
@@ -71,7 +72,7 @@ class Caller:
     def may_read(self, info: LayerInfo) -> bool:
         """Asks anew each time, as a token can be revoked while a stream is open."""
         if self.token is None:
-            return info.public
+            return is_public(self.workspace, info)
         return self.workspace.secrets.role_of(self.token) is not None
 
     def open(self, name: str) -> tuple[Layer, LayerInfo]:

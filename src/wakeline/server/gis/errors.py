@@ -4,7 +4,7 @@ import logging
 
 from starlette.exceptions import HTTPException
 
-from wakeline.core.errors import ConfigError, WakelineError, unexpected
+from wakeline.core.errors import ConfigError, DamagedFileError, WakelineError, unexpected
 from wakeline.store.layers import NoSuchLayerError, QueryLimitError
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ def refusal_of(error: Exception) -> RefusalError:
             return RefusalError(400, str(error).replace("\n  ", " "))
         case NoSuchLayerError():
             return RefusalError(404, "There is no such layer.")
+        case DamagedFileError():
+            return RefusalError(503, error.message)
         case HTTPException():
             return RefusalError(error.status_code, error.detail)
     cause = error.message if isinstance(error, WakelineError) else unexpected(error)

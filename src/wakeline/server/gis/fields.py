@@ -27,7 +27,7 @@ class Fields:
     """Names are unique whatever their case. The user's fields keep theirs, and ours give way."""
 
     def __init__(self, schema: Schema) -> None:
-        own = schema.fields
+        own, self.derived = schema.fields, schema.derived
         names = distinct_names(own)
         self._by_name = {
             names[column].lower(): Field(names[column], column, kind)

@@ -75,7 +75,7 @@ def parsed(text: str) -> Node:
 
 
 def checked(node: Node, fields: Fields) -> pl.Expr:
-    schema = _EveryColumn({each.column: each.kind for each in fields.all})
+    schema = _EveryColumn({each.column: each.kind for each in fields.all}, derived=fields.derived)
     resolved = _resolved(node, fields, schema)
     try:
         return to_condition(resolved, schema, None)

@@ -15,6 +15,7 @@ from wakeline.server.gis.callers import Caller
 from wakeline.server.gis.errors import refusal_of
 from wakeline.server.gis.esri.views import View
 from wakeline.server.gis.hosting import Hosting, Lane
+from wakeline.server.publication import is_public
 from wakeline.store.layers import NUMBER, Cursor, Layer, LayerInfo, NoSuchLayerError
 
 # WebSocket close codes.
@@ -101,22 +102,24 @@ class Broadcast:
     async def _pass_on(self, identity: str) -> None:
         # A burst waits in the layer, and not in memory, until the quickest listener is ready.
         is_wanted = any(len(each.backlog) < 2 for each in self.listeners)
-        rows, info = await self._hosting.reading.run(partial(self._read, is_wanted))
+        rows, info, is_open = await self._hosting.reading.run(partial(self._read, is_wanted))
         if info.identity != identity:
             raise NoSuchLayerError("The layer was made anew.")
         batch = Batch(rows, info, int(rows.estimated_size()))
         for listener in self.listeners:
-            if not listener.caller.may_read(info):
+            if not (listener.caller.may_read(info) if listener.caller.token else is_open):
                 listener.end(FORBIDDEN, "The token was revoked, or the layer is no longer public.")
             elif rows.height:
                 listener.offer(batch)
         if rows.height < _ROWS_A_READ:
             await asyncio.sleep(_POLL_S)
 
-    def _read(self, is_wanted: bool) -> tuple[pl.DataFrame, LayerInfo]:
+    def _read(self, is_wanted: bool) -> tuple[pl.DataFrame, LayerInfo, bool]:
+        """The last is whether the layer is public, which is judged once for all listeners."""
         rows = pl.DataFrame()
         if is_wanted:
             rows, self._cursor = self._layer.changes(self._cursor, _ROWS_A_READ)
         info = self._layer.info()
         # The layer may have gained a field between the two calls.
-        return fitted(rows, {**info.schema.columns, NUMBER: pl.Int64()}), info
+        rows = fitted(rows, {**info.schema.columns, NUMBER: pl.Int64()})
+        return rows, info, is_public(self._hosting.workspace, info)

@@ -8,6 +8,7 @@ from wakeline.server.gis.esri.features import GEOMETRY_TYPES, described, geometr
 from wakeline.server.gis.fields import Fields
 from wakeline.server.gis.pages import MOST_ROWS
 from wakeline.server.gis.systems import WGS84
+from wakeline.server.publication import is_public
 from wakeline.store.layers import LayerInfo
 
 Description = dict[str, Any]
@@ -104,7 +105,7 @@ def stream_service(asked: Asked) -> Description:
     _, info = asked.layer()
     fields = Fields(info.schema)
     # A browser cannot give a WebSocket a header, so it needs a token for the address.
-    token = None if info.public else asked.token_to_show()
+    token = None if is_public(asked.caller.workspace, info) else asked.token_to_show()
     address = _address(asked, info, "StreamServer").replace("http", "ws", 1)
     offer = {"transport": "ws", "urls": [address], **({"token": token} if token else {})}
     track = fields.track or fields.object_id

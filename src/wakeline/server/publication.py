@@ -1,0 +1,116 @@
+"""Whether a layer can be read without a token. Its writers' files are asked each time."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from wakeline.analytic.defining.publishing import asked_of, layer_outputs
+from wakeline.analytic.defining.variables import Variables
+from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
+from wakeline.core.clock import doubt
+from wakeline.core.errors import ConfigError
+from wakeline.core.syncing import replacing
+from wakeline.core.units import NEVER, wall_time
+from wakeline.store.layers import LayerInfo
+from wakeline.tools.delay import Lag
+from wakeline.workspace.editing.files import CHANGING
+from wakeline.workspace.editing.rewriting import rewritten
+from wakeline.workspace.errors import ConflictError, explained
+from wakeline.workspace.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Publication:
+    is_public: bool = False
+    # Why it is not, though a file may ask for it.
+    withheld: str | None = None
+    # When it will be, unless newer rows come.
+    opens_at: int | None = None
+
+
+def publication(workspace: Workspace, info: LayerInfo) -> Publication:
+    """It is public if its writers said so when they ran, their files still do, and it holds no
+    row that is newer than their delay. Rows from before an edit may be."""
+    variables = Variables(workspace.environment())
+    asked: dict[str, set[Lag | None]] = {}
+    for path in info.writers:
+        try:
+            if file := _read(path):
+                asked[path.name] = asked_of(info.name, file, variables)
+        except ConfigError:
+            cause = f"'{path.name}' has a mistake, so it does not say that this may be public."
+            return Publication(withheld=cause if info.public else None)
+    ways = {lag for each in asked.values() for lag in each}
+    if not (lags := {lag for lag in ways if lag is not None}):
+        return Publication()
+    if None in ways:
+        private = min(name for name, each in asked.items() if None in each)
+        return Publication(withheld=f"'{private}' writes it too, without `public: true`.")
+    if len(lags) > 1:
+        writers = ", ".join(f"'{name}'" for name, each in asked.items() if each)
+        return Publication(withheld=f"Rows reach it with different delays, from {writers}.")
+    if not info.public:
+        return Publication(withheld="Not all of its writers have run with `public: true` yet.")
+    if (due := _due(info, lags.pop())) > wall_time() - doubt():
+        return Publication(withheld="It holds rows that are newer than its delay.", opens_at=due)
+    return Publication(is_public=True)
+
+
+def is_public(workspace: Workspace, info: LayerInfo) -> bool:
+    return info.public and publication(workspace, info).is_public
+
+
+def unpublish(workspace: Workspace, info: LayerInfo) -> None:
+    """Writes `public: false` into its writers' files, whatever else is wrong with them."""
+    variables = Variables(workspace.environment())
+    with CHANGING:
+        for path in info.writers:
+            try:
+                file = _read(path)
+                edited = file and _private(file, info.name, variables)
+            except ConfigError:
+                hint = "Set `public: false` as you mend it. Until then the layer is not public."
+                raise ConflictError(f"'{path.name}' has a mistake.", hint=hint) from None
+            if edited:
+                with explained(path), replacing(path.resolve()) as stream:
+                    stream.write(edited.text.encode())
+        workspace.reload()
+
+
+def _private(file: YamlFile, layer: str, variables: Variables) -> YamlFile | None:
+    settings = deepcopy(file.data)
+    for name, output in layer_outputs(file).items():
+        if str(variables.fill(output.get("name"))) == layer and output.get("public"):
+            settings["outputs"][name]["public"] = False
+    return None if settings == file.data else rewritten(file, settings)
+
+
+def _due(info: LayerInfo, lag: Lag) -> int:
+    """When its newest row has waited out the lag."""
+    newest = (info.received, info.time_extent[1] if info.time_extent else None)
+    return max(
+        (time + by for time, by in zip(newest, lag, strict=True) if time and by), default=-NEVER
+    )
+
+
+def _read(path: Path) -> YamlFile | None:
+    """None if it is gone."""
+    try:
+        with path.open("rb") as stream:
+            file = _parsed(path, stream.read(MOST_BYTES + 1))
+    except FileNotFoundError:
+        return None
+    except OSError:
+        file = None
+    if file is None:
+        raise ConfigError("It cannot be read.")
+    return file
+
+
+@lru_cache(maxsize=256)
+def _parsed(path: Path, content: bytes) -> YamlFile | None:
+    try:
+        return YamlFile(path, content.decode("utf-8-sig"))
+    except (ConfigError, UnicodeError):
+        return None
