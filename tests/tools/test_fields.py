@@ -90,14 +90,11 @@ def test_a_merge_interleaves_by_time_and_fills_in_nulls():
     assert column(rows, "t", "load") == [(0, None), (5, 3), (10, None)]
 
 
-def test_a_merge_names_a_field_of_two_types():
+def test_a_merge_keeps_the_values_of_a_field_of_two_types():
     trucks = {"type": "inline", **VANS, "rows": as_sent([van(5, load=3)])}
-    with pytest.raises(ConfigError, match="'load' is text in 'vans', int in 'trucks'"):
-        batch(
-            {"all": {"tool": "merge", "from": ["vans", "trucks"]}},
-            [van(0, load="x")],
-            {"trucks": trucks},
-        )
+    steps = {"all": {"tool": "merge", "from": ["vans", "trucks"]}}
+    rows = batch(steps, [van(0, load="x")], {"trucks": trucks})
+    assert [str(row["load"]) for row in rows] == ["x", "3"]
 
 
 FUNCTIONS = """

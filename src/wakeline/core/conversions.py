@@ -16,6 +16,8 @@ MARKERS = [
     *("inf", "-inf", "infinity", "-infinity"),
     *("-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "\\n"),
 ]
+# With three digits after it, a comma may as well part thousands.
+_DECIMAL_COMMA = r"^([-+]?[0-9]+),([0-9]{1,2}|[0-9]{4,})$"
 
 
 @dataclass(frozen=True)
@@ -51,5 +53,6 @@ def note_conversion(field: str, wanted: str, convert: Callable[[pl.Expr], pl.Exp
 
 def as_number(value: pl.Expr) -> pl.Expr:
     """Text that spells a finite number as that number, and anything else as null."""
-    number = value.cast(pl.String).str.strip_chars().cast(pl.Float64, strict=False)
+    text = value.cast(pl.String).str.strip_chars()
+    number = text.str.replace(_DECIMAL_COMMA, "${1}.${2}").cast(pl.Float64, strict=False)
     return number.replace([math.nan, math.inf, -math.inf], None)

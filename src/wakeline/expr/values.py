@@ -112,7 +112,7 @@ def from_text(text: pl.Expr, kind: Kind) -> pl.Expr:
         )
     if kind in WHOLE_NUMBERS:
         return text.str.replace(r"^([-+]?[0-9]+)\.[0-9]*$", "${1}").cast(kind.dtype, strict=False)
-    return as_number(text)
+    return finite(text.cast(pl.Float64, strict=False))
 
 
 def _converted(value: Value, kind: Kind) -> Value:
@@ -123,9 +123,14 @@ def _converted(value: Value, kind: Kind) -> Value:
         text = once(lambda each: Value(as_text(each.expr, source.dtype), Kind.TEXT), value)
     if kind is Kind.TEXT:
         return replace(text, label=value.label)
+
+    def convert(each: pl.Expr) -> pl.Expr:
+        is_float = kind.dtype == pl.Float64
+        return as_number(each) if is_float else from_text(each.cast(pl.String), kind)
+
     for field in sorted(value.derived):
-        note_conversion(field, kind.noun, lambda each: from_text(each.cast(pl.String), kind))
-    return Value(from_text(text.expr, kind), kind, value.label)
+        note_conversion(field, kind.noun, convert)
+    return Value(convert(text.expr), kind, value.label)
 
 
 def _written_time(text: Value) -> Value:
@@ -165,7 +170,7 @@ def _as_the_others(values: Sequence[Value]) -> list[Value]:
         return list(values)
     fixed = [value for value in known if not value.derived]
     wanted = {value.kind for value in fixed} or kinds - {Kind.TEXT}
-    if Kind.TIME in kinds and all(each.kind is Kind.TEXT and is_time(each) for each in fixed):
+    if Kind.TIME in kinds and all(each.kind is Kind.TEXT and _is_time(each) for each in fixed):
         wanted = {Kind.TIME}
     kind = next((each for each in (Kind.TIME, Kind.TEXT) if each in wanted), Kind.FLOAT)
     kind = Kind.BOOL if wanted == {Kind.BOOL} else kind
@@ -176,7 +181,7 @@ def _as_the_others(values: Sequence[Value]) -> list[Value]:
     return [v if not v.derived or is_fit(v) else coerce(v, kind, "") for v in values]
 
 
-def is_time(text: Value) -> bool:
+def _is_time(text: Value) -> bool:
     """Whether it is a constant that spells one."""
     return text.is_constant and pl.select(parse_times(text.expr)).item() is not None
 

@@ -2,16 +2,17 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
 from pydantic.json_schema import SkipJsonSchema
 
 from wakeline.core.columns import is_hidden
-from wakeline.core.errors import ConfigError, RunError, suggest
+from wakeline.core.conversions import as_number, note_conversion
+from wakeline.core.errors import ConfigError, RunError, suggest, under
 from wakeline.core.operators import Operator, RowOperator
-from wakeline.core.schema import Schema
+from wakeline.core.schema import Schema, as_text
 from wakeline.core.tool import Context, Tool
 from wakeline.tools.parts.rekey import key_columns
 
@@ -28,7 +29,8 @@ class Python(Tool):
 
     It is called once with no rows to learn its fields, and then with batches of any size, so it
     must treat each row on its own. A row on which it raises is rejected. A batch run fails once
-    it meets over 100 of those at a time.
+    it meets over 100 of those at a time. If it fails on the type that a feed's rows gave a field,
+    it gets that field as numbers or as text.
 
     ```yaml
     scored: {tool: python, function: "rules:add_score"}
@@ -49,14 +51,8 @@ class Python(Tool):
         function = (
             self.function if callable(self.function) else _load(self.function, context.folder)
         )
-        try:
-            fields = self._call(function, own.empty()).drop(ROW, strict=False).schema
-        except Exception as error:
-            cause = error.message if isinstance(error, RunError) else _described(error)
-            raise ConfigError(
-                f"Called with no rows, to learn its fields, it failed. {cause}", "function"
-            ) from error
-        if untyped := [name for name, kind in fields.items() if kind == pl.Null]:
+        fields, converted = self._try_out(function, own)
+        if untyped := [n for n, kind in fields.items() if kind == pl.Null and n not in own.derived]:
             raise ConfigError(
                 f"Called with no rows, it gives the field '{untyped[0]}' no type.",
                 "function",
@@ -69,6 +65,7 @@ class Python(Tool):
         keyed = {name: keys for name, keys in rekey.items() if keys != {}}
 
         def apply(rows: pl.DataFrame) -> pl.DataFrame:
+            rows = rows.with_columns(**converted) if converted else rows
             result = self._call(function, rows)
             if set(result.columns) - {ROW} != set(fields):
                 raise RunError(
@@ -93,6 +90,29 @@ class Python(Tool):
 
         return [RowOperator(schema, apply)]
 
+    def _try_out(self, function: Function, own: Schema) -> tuple[pl.Schema, dict[str, pl.Expr]]:
+        """The fields that it gives, and those of a feed that it needs in another type."""
+        failures = []
+        for numbers, texts in _other_types(own):
+            converted = {name: as_number(pl.col(name)) for name in numbers}
+            converted |= {name: as_text(pl.col(name), own.columns[name]) for name in texts}
+            try:
+                result = self._call(function, own.empty().with_columns(**converted))
+            except Exception as error:
+                failures.append(error)
+                continue
+            for name in numbers:
+                note_conversion(name, "a number", as_number)
+            return result.drop(ROW, strict=False).schema, converted
+        first = failures[0]
+        is_missing = isinstance(first, pl.exceptions.ColumnNotFoundError)
+        if own.derived and is_missing and (named := re.search('"(.+?)"', str(first))):
+            with under("function"):
+                own.type_of(named[1])
+        cause = first.message if isinstance(first, RunError) else _described(first)
+        message = f"Called with no rows, to learn its fields, it failed. {cause}"
+        raise ConfigError(message, "function") from first
+
     def _call(self, function: Function, rows: pl.DataFrame) -> pl.DataFrame:
         fields = pl.DataFrame([column for column in rows if not is_hidden(column.name)])
         result = function(fields.with_columns(pl.int_range(rows.height, eager=True).alias(ROW)))
@@ -101,6 +121,17 @@ class Python(Tool):
         if not isinstance(result, pl.DataFrame):
             raise RunError(f"It returned {type(result).__name__}, not a Polars frame.", "function")
         return result
+
+
+def _other_types(schema: Schema) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+    """Which of the fields that a feed has typed to try as numbers, and which as text."""
+    derived = {name: kind for name, kind in schema.fields.items() if name in schema.derived}
+    words = [name for name, kind in derived.items() if not kind.is_numeric()]
+    yield (), ()
+    yield from (([name], ()) for name in sorted(words, key=lambda name: name not in schema.mixed))
+    yield from (((), [name]) for name, kind in derived.items() if kind != pl.String)
+    if len(words) > 1:
+        yield [name for name in words if name in schema.mixed or derived[name] == pl.Null], ()
 
 
 def _rekeying(schema: Schema, name: str) -> dict[str, pl.Expr] | None:

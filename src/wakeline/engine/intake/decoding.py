@@ -18,6 +18,9 @@ from wakeline.core.rejects import REJECTS
 from wakeline.formats.decoders import decode, from_rows, json_text
 from wakeline.formats.decoders.ledger import LONGEST_RECORD
 from wakeline.formats.records import NUMBER, Records
+from wakeline.formats.rows.numbers import LONGEST_WHOLE
+from wakeline.formats.rows.series import ends
+from wakeline.formats.rows.values import to_text
 
 # Int64: the index of the `put` that a record or a reject came with.
 SENDER = f"{HIDDEN}sender"
@@ -85,9 +88,20 @@ def shape_of(part: Part) -> Hashable:
 def stacked(parts: Sequence[Part]) -> Part:
     if len(parts) == 1:
         return parts[0]
-    frame = pl.concat([part.records.frame for part in parts], how="diagonal_relaxed").rechunk()
+    first, frames = parts[0].records, [part.records.frame for part in parts]
+    frame = pl.concat(frames, how="diagonal_relaxed").rechunk()
+    # A float has too few digits for the long ids of other messages.
+    inexact = [
+        name
+        for name, kind in frame.schema.items()
+        if kind.is_float()
+        and max(map(abs, ends(frame[name]))) > LONGEST_WHOLE
+        and any(each[name].dtype.is_integer() for each in frames)
+    ]
+    for name in inexact:
+        frame = with_series(frame, pl.concat(to_text(each[name]) for each in frames).rechunk())
     senders = np.concatenate([part.senders for part in parts])
-    return Part(replace(parts[0].records, frame=frame), senders)
+    return Part(replace(first, frame=frame, untyped=first.untyped.union(inexact)), senders)
 
 
 def refused(message: Message, reason: str) -> pl.DataFrame:

@@ -10,7 +10,7 @@ from wakeline.core.columns import is_hidden
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.rejects import reject
-from wakeline.core.schema import KEY_COLUMNS, Key, Schema
+from wakeline.core.schema import KEY_COLUMNS, Key, Schema, common_type
 from wakeline.engine.intake.down_times import DownTimes
 from wakeline.engine.intake.edits import Labels, read_again
 from wakeline.engine.intake.log_stream import LogStream, Reading
@@ -76,10 +76,15 @@ class _Decoded:
         return haul
 
     def _learn(self, schema: Schema | None) -> None:
-        """A schema only gains fields."""
-        if schema and self.schema:
-            lost = {n: kind for n, kind in self.schema.fields.items() if n not in schema.columns}
-            schema = schema.with_columns(lost)
+        """A schema only grows, also where rows that were read again have made it."""
+        if schema and (known := self.schema):
+            kept = {
+                name: kind
+                for name, kind in known.fields.items()
+                if name not in schema.columns
+                or (name in known.derived and common_type([kind, schema.columns[name]]) == kind)
+            }
+            schema = schema.with_columns(kept).inheriting(known)
         self.schema = schema or self.schema
 
 

@@ -25,6 +25,7 @@ from wakeline.formats.decoders.roots import (
     refuse_error_reply,
 )
 from wakeline.formats.decoders.tabulate import is_geometry, tabulate
+from wakeline.formats.decoders.uplinks import is_uplink
 from wakeline.formats.records import NUMBER, Records
 
 # Bytes. For fewer, it is not worth loading.
@@ -98,9 +99,12 @@ def _alike_lines(payload: Payload, options: InputOptions) -> Records | None:
 
 def _derived_root(values: list[Any], payload: Payload, options: InputOptions) -> str | None:
     if len(values) == 1 and _is_batch(values[0]):
-        return positions_within(values[0][0], options) if values[0] else None
+        is_record = not values[0] or is_uplink(values[0][0])
+        return None if is_record else positions_within(values[0][0], options)
     if not values or type(values[0]) is not dict or _dialect(values, options):
         return None
+    if is_uplink(values[0]):
+        return WHOLE if len(values) == 1 else None
     if keyed := keyed_path(values[0], options):
         return keyed
     lists: dict[str, list[Any]] = {}

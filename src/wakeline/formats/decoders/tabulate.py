@@ -116,7 +116,9 @@ def _columns(
         nonlocal cells
         check_cells(cells := cells + len(rows), ledger.payload)
 
-    found = _leaves(rows, "", 0, whole if options.flatten else None, count_column)
+    found = _leaves(
+        rows, "", 0, whole if options.flatten else None, _dropped(options), count_column
+    )
     leaves = list(islice(found, MAX_FIELDS + 1))
     if len(leaves) > MAX_FIELDS:
         message = f"{ledger.payload} has more than {MAX_FIELDS:,} fields."
@@ -127,11 +129,21 @@ def _columns(
     return [_typed(names[index], leaf.values, leaf.kinds) for index, leaf in enumerate(leaves)]
 
 
+def _dropped(options: InputOptions) -> dict[str, set[str]]:
+    """For each field that is dropped, the names within it that the settings still ask for."""
+    names = [name for name, field in options.fields.items() if field.type == "drop"]
+    named = {*options.fields, *options.track, *options.time, *options.end_time} - {*names}
+    named |= set(filter(None, (options.x, options.y, options.z, options.geometry, options.id)))
+    named |= {options.radius.rpartition(" ")[0]} if options.radius else set()
+    return {name: {each for each in named if each.startswith(f"{name}_")} for name in names}
+
+
 def _leaves(
     rows: Sequence[Any],
     prefix: str,
     depth: int,
     whole: set[str | None] | None,
+    dropped: Mapping[str, set[str]],
     count_column: Callable[[], None],
 ) -> Iterator[_Leaf]:
     """`whole` names the fields that are not flattened; None stands for all."""
@@ -142,13 +154,29 @@ def _leaves(
         values: list[Any] = list(map(dict.get, rows, repeat(key)))
         kinds = frozenset(map(type, values))
         name = f"{prefix}_{key}" if prefix and key else prefix or key
+        if key and name in dropped and dict in kinds and whole is not None:
+            # The name stays, with no values, so that the setting is known to mean something.
+            values = [{"": None} | _only(dropped[name], name, value) for value in values]
+            kinds = frozenset([dict])
         if whole is None or dict not in kinds or name in whole or _has_geometry(values):
             yield _Leaf(name, depth if key else depth - 1, values, kinds - {NoneType})
             continue
         if len(kinds) > 1:
             # A plain value among objects keeps the field's own name.
             values = [v if type(v) is dict else {} if v is None else {"": v} for v in values]
-        yield from _leaves(values, name, depth + 1, whole, count_column)
+        yield from _leaves(values, name, depth + 1, whole, dropped, count_column)
+
+
+def _only(wanted: set[str], name: str, value: Any) -> dict[str, Any]:
+    """The members of a dropped object that are wanted, or hold something that is."""
+    if not wanted or type(value) is not dict:
+        return {}
+    return {
+        key: _only(wanted, inner_name, inner) if inner_name not in wanted else inner
+        for key, inner in value.items()
+        if (inner_name := f"{name}_{key}") in wanted
+        or any(each.startswith(f"{inner_name}_") for each in wanted)
+    }
 
 
 def _has_geometry(values: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The rows of a live feed, whose schema is settled once and then only gains fields."""
+"""The rows of a live feed, whose schema is settled once and then only grows."""
 
 import logging
 from collections.abc import Set
@@ -23,6 +23,8 @@ from wakeline.formats.rows.series import written
 from wakeline.formats.rows.shapes import has_heights
 from wakeline.formats.rows.table import assemble
 from wakeline.formats.rows.values import TYPES, to_text
+from wakeline.formats.rows.widening import note_mixed, widen
+from wakeline.formats.rows.width import leave_out_surplus, shed_surplus
 from wakeline.geo.projection import is_wgs84
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class FeedReader:
         _ = self._layout.time_format, self._layout.radius, is_wgs84(options.crs)
         if saved is not None:
             saving.restore(self._layout, saved)
+            shed_surplus(self._layout)
             self._settle_without_rows()
         if self.schema is None and options.sample is not None:
             with under("sample"):
@@ -65,27 +68,59 @@ class FeedReader:
 
         With None, `records.rejects` are the caller's to keep.
         """
-        batch = Batch([records], self._options, live=self.schema is not None)
+        batch = self._batch(records, live=self.schema is not None)
         if self.schema is None:
             if batch.height == 0:
                 return None
-            self._settle(batch)
+            self._settle_by_rows(batch)
             self._is_tentative = not _has_position(batch, self._layout.keys)
-            batch = Batch([records], self._options)
+            batch = self._batch(records, live=False)
         elif self._is_tentative and not batch.columns.keys() <= self._layout.types.keys():
-            self._reconsider_keys(Batch([records], self._options, live=True))
+            self._reconsider_keys(self._batch(records))
         self._layout.has_geometry |= batch.has_geometry
         fields = Fields(batch, self._layout, received)
         table = self._table(fields, received)
-        # Only now is it known which rows are rejected, and those add no field.
+        # Only now is it known which rows are rejected, and those change no field.
         if gained := self._gain_fields(fields):
             log.warning("The feed has gained %s.", ", ".join(f"'{name}'" for name in gained))
-            batch = Batch([records], self._options, live=True)
-            table = self._table(Fields(batch, self._layout, received), received)
+            self._layout.derived.update(gained)
+        widened = widen(fields)
+        is_stale = bool(widened or gained)
+        has_changed = note_mixed(fields) or is_stale
+        while is_stale:
+            batch = self._batch(records)
+            batch.columns |= widened
+            fields = Fields(batch, self._layout, received)
+            table = self._table(fields, received)
+            widened |= (further := widen(fields))
+            is_stale = bool(further)
         self._report_vanished_keys(batch, table)
-        if self.schema is None or len(table.schema.columns) > len(self.schema.columns):
-            self.schema = table.schema
+        if (
+            self.schema is None
+            or has_changed
+            or len(table.schema.columns) > len(self.schema.columns)
+        ):
+            self.schema = self._marked(table.schema)
         return replace(table, schema=self.schema)
+
+    def _batch(self, records: Records, *, live: bool = True) -> Batch:
+        batch = Batch([records], self._options, live=live)
+        leave_out_surplus(batch, self._layout)
+        return batch
+
+    def _marked(self, schema: Schema) -> Schema:
+        layout = self._layout
+        own = layout.types.keys() - layout.required_types().keys()
+        floats = {name for name in own if layout.types[name] == "float"}
+        derived, mixed = frozenset(own & layout.derived), frozenset(own & layout.mixed | floats)
+        return replace(schema, derived=derived, mixed=mixed)
+
+    def _settle_by_rows(self, batch: Batch) -> None:
+        """Unlike the types of a `sample`, these are nobody's choice."""
+        known = set(self._layout.types)
+        self._settle(batch)
+        self._layout.derived |= self._layout.types.keys() - known
+        self.schema = self.schema and self._marked(self.schema)
 
     def _is_described(self) -> bool:
         """Whether `fields` sets out the rows, rather than correcting one or two of their fields."""
@@ -122,7 +157,7 @@ class FeedReader:
             if names and batch.height:
                 fields.times.read(names)
         empty = Batch([replace(batch.parts[0], frame=_NOTHING.frame)], self._options)
-        self.schema = self._table(Fields(empty, layout, 0), 0).schema
+        self.schema = self._marked(self._table(Fields(empty, layout, 0), 0).schema)
         if not only_needed:
             layout.announce()
 
@@ -138,10 +173,11 @@ class FeedReader:
         self._is_tentative = False
         keys = replace(keys, track=keys.track or layout.keys.track)
         required = replace(layout, keys=keys).required_types()
-        fits = all(layout.types.get(name, kind) == kind for name, kind in required.items())
+        changes = {(layout.types.get(name, kind), kind) for name, kind in required.items()}
+        fits = all(old == new or (old, new) == ("int", "float") for old, new in changes)
         if fits and keys != layout.keys:
             layout.keys = keys
-            self._settle(batch)
+            self._settle_by_rows(batch)
 
     def _gain_fields(self, fields: Fields) -> list[str]:
         """Give each new field a type. One that has had no value yet shows none, and waits."""
@@ -199,7 +235,7 @@ def _has_position(batch: Batch, keys: KeyFields) -> bool:
 
 
 def _feed_type(kind: pl.DataType) -> str:
-    name = "float" if kind.is_numeric() else type_name(kind)
+    name = type_name(kind)
     return name if name in TYPES else "text"
 
 

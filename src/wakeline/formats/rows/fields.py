@@ -5,14 +5,23 @@ from functools import cached_property
 
 import polars as pl
 
+from wakeline.core.schema import type_name
 from wakeline.formats.rows.batch import Batch
 from wakeline.formats.rows.degrees import in_hemisphere, to_coordinates
 from wakeline.formats.rows.layout import Layout
 from wakeline.formats.rows.numbers import could_be_grouped, decimal_mark, to_floats
-from wakeline.formats.rows.series import is_marker, lost, null_where, sample_of, written
+from wakeline.formats.rows.series import is_blank, is_marker, lost, null_where, sample_of, written
 from wakeline.formats.rows.time_fields import TimeFields
 from wakeline.formats.rows.time_formats import is_plain_iso
-from wakeline.formats.rows.values import convert, from_text, to_text, unfit_for_float, widened
+from wakeline.formats.rows.values import (
+    TYPES,
+    convert,
+    from_text,
+    is_truth,
+    to_text,
+    unfit_for_float,
+    widened,
+)
 
 _IN_WORDS = {
     "int": "a whole number",
@@ -29,11 +38,15 @@ class Fields:
         self.batch = batch
         self.layout = layout
         self.times = TimeFields(batch, layout, received)
+        # By field of a feed, the rows whose values its derived type cannot hold, and the field
+        # in that type.
+        self.outgrown: dict[str, tuple[pl.Series, pl.Series]] = {}
 
     def as_type(self, name: str, kind: str) -> pl.Series:
         """A field as a settled type. A value that does not fit is null, and set aside."""
+        if name not in self.batch.columns and kind != "time":
+            return pl.Series(name, dtype=TYPES[kind]).clear(self.batch.height)
         raw = self.batch.column(name)
-        is_given = name in self.layout.given_types
         if kind == "time":
             column = self.times.read((name,))
         elif kind == "float" and self._is_coordinate(name):
@@ -44,18 +57,48 @@ class Fields:
             column = in_hemisphere(angles, axis, self.batch.columns)
         else:
             column = convert(raw, kind, self.mark(name) if kind != "text" else None)
-        if kind == "float" and self.layout.live and not is_given and not self._is_measure(name):
+        may_widen = self.layout.live and name not in self._required
+        if may_widen and kind in ("int", "float"):
             codes = unfit_for_float(raw)
             column = column if codes is None else null_where(column, codes)
+        elif may_widen and kind == "bool" and raw.dtype != pl.Boolean:
+            column = null_where(column, ~is_truth(to_text(raw)))
         if (misfits := lost(raw, column)) is not None:
-            text = to_text(raw)
-            blank = text.str.contains(r"(?i)^\s*(nan)?\s*$") if is_given else is_marker(text)
-            reasons = "'" + text.str.head(60) + f"' in '{name}' is not {_IN_WORDS[kind]}."
-            self.batch.set_aside(misfits & ~blank.fill_null(True), reasons, dropped=False)
+            if may_widen:
+                # Which number `1,234` is, text would not tell either.
+                text = to_text(raw)
+                is_odd = ~is_marker(text)
+                if kind in ("int", "float"):
+                    is_odd &= ~(could_be_grouped(text) & text.str.contains(","))
+                is_odd = is_odd.fill_null(False)
+                self.outgrown[name] = misfits & is_odd, column
+                misfits &= ~is_odd
+            self._keep_misfits(raw, misfits, kind)
         return column
 
     def derived(self, name: str) -> pl.Series:
         """A field as the type that fits all its values."""
+        return self.keeping_errors(name, self._derived(name))
+
+    def keeping_errors(self, name: str, column: pl.Series) -> pl.Series:
+        """A source's field that has its type. Rows that had a spreadsheet's error are set aside."""
+        raw, kind = self.batch.column(name), type_name(column.dtype)
+        is_typed = raw.dtype == pl.String and kind in _IN_WORDS and not self.layout.live
+        if is_typed and (misfits := lost(raw, column)) is not None:
+            self._keep_misfits(raw, misfits, kind)
+        return column
+
+    def _keep_misfits(self, raw: pl.Series, misfits: pl.Series, kind: str) -> None:
+        text, name = to_text(raw), raw.name
+        is_given = name in self.layout.given_types
+        said = text.filter(misfits)
+        blank = said.str.contains(r"(?i)^\s*(nan)?\s*$") if is_given else is_blank(said)
+        if not (blank := blank.fill_null(True)).all():
+            reasons = "'" + text.str.head(60) + f"' in '{name}' is not {_IN_WORDS[kind]}."
+            which = misfits.clone().scatter(misfits.arg_true(), ~blank)
+            self.batch.set_aside(which, reasons, dropped=False)
+
+    def _derived(self, name: str) -> pl.Series:
         raw = self.batch.column(name)
         if raw.is_empty() and name in self.batch.untyped and not self.layout.live:
             # A header alone does not tell, and whatever a step takes the field for must do.
@@ -116,9 +159,15 @@ class Fields:
         given = self.layout.options.format
         return any(part.derived.get("format", given) in _JSON for part in self.batch.parts)
 
+    @cached_property
+    def has_types(self) -> bool:
+        """Whether a field is untyped only for having values of several types, as in JSON."""
+        given = self.layout.options.format
+        return self.is_json or not any(p.derived.get("format", given) for p in self.batch.parts)
+
+    @cached_property
+    def _required(self) -> dict[str, str]:
+        return self.layout.required_types()
+
     def _is_coordinate(self, name: str) -> bool:
         return name in (self.layout.keys.x, self.layout.keys.y)
-
-    def _is_measure(self, name: str) -> bool:
-        keys, radius = self.layout.keys, self.layout.radius
-        return self._is_coordinate(name) or name in (keys.z, radius and radius.field)

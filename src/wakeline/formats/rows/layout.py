@@ -30,6 +30,9 @@ class Layout:
     types: dict[str, str] = field(default_factory=dict)
     time_formats: dict[str, str] = field(default_factory=dict)
     decimals: dict[str, str] = field(default_factory=dict)
+    # Of a feed's fields, as in `Schema`.
+    derived: set[str] = field(default_factory=set)
+    mixed: set[str] = field(default_factory=set)
     _said: set[str] = field(default_factory=set)
 
     @cached_property

@@ -20,6 +20,8 @@ class _Saved(BaseModel):
     decimals: dict[str, str]
     has_geometry: bool
     has_heights: bool
+    derived: list[str] | None = None
+    mixed: list[str] = []
 
 
 def save(layout: Layout) -> JsonValue:
@@ -42,6 +44,8 @@ def save(layout: Layout) -> JsonValue:
         "decimals": by_own_name(layout.decimals),
         "has_geometry": layout.has_geometry,
         "has_heights": layout.has_heights,
+        "derived": [in_data.get(name, name) for name in sorted(layout.derived)],
+        "mixed": [in_data.get(name, name) for name in sorted(layout.mixed)],
     }
 
 
@@ -57,6 +61,8 @@ def restore(layout: Layout, saved: JsonValue) -> None:
     layout.types = {options.name_of(n): kind for n, kind in old.types.items() if n not in dropped}
     layout.time_formats = {options.name_of(name): each for name, each in old.time_formats.items()}
     layout.decimals = {options.name_of(name): mark for name, mark in old.decimals.items()}
+    layout.derived = set(map(options.name_of, old.types if old.derived is None else old.derived))
+    layout.mixed = set(map(options.name_of, old.mixed))
     layout.has_geometry |= old.has_geometry
     layout.has_heights = old.has_heights
 

@@ -2,14 +2,12 @@
 
 import polars as pl
 
+from wakeline.core.conversions import MARKERS
+
 SAMPLE_SIZE = 1_000
 
-# What people and programs write for "no value".
-_MARKERS = [
-    *("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "(null)", "none", "nil"),
-    *("inf", "-inf", "infinity", "-infinity", "#div/0!", "#value!", "#num!"),
-    *("-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", ".", "\\n"),
-]
+# What a spreadsheet shows where a formula has failed.
+_ERRORS = ["#div/0!", "#n/a", "#name?", "#null!", "#num!", "#ref!", "#spill!", "#value!"]
 
 
 def sample_of(column: pl.Series) -> pl.Series:
@@ -19,7 +17,13 @@ def sample_of(column: pl.Series) -> pl.Series:
 
 
 def is_marker(text: pl.Series) -> pl.Series:
-    return text.str.strip_chars().str.to_lowercase().is_in(_MARKERS)
+    return text.str.strip_chars().str.to_lowercase().is_in([*MARKERS, *_ERRORS])
+
+
+def is_blank(text: pl.Series) -> pl.Series:
+    """A marker that, unlike a spreadsheet's error, tells of no value that was lost."""
+    words = text.str.strip_chars().str.to_lowercase()
+    return words.is_in(MARKERS) & ~words.is_in(_ERRORS)
 
 
 def written(text: pl.Series) -> pl.Series:

@@ -145,7 +145,7 @@ class Reader:
                 return convert(raw, type_name(kind), fields.mark(name))
             return raw.cast(kind)
 
-        return typed_table(fields, as_settled)
+        return typed_table(fields, lambda name: fields.keeping_errors(name, as_settled(name)))
 
 
 def _as_text(records: Records, names: Set[str]) -> Records:

@@ -112,5 +112,9 @@ def _has_long_numbers(whole: pl.Series) -> bool:
     return any(abs(end) > LONGEST_WHOLE for end in ends(whole))
 
 
+def is_truth(text: pl.Series) -> pl.Series:
+    return text.str.strip_chars().str.to_lowercase().is_in(["true", "false"])
+
+
 def _are_truths(text: pl.Series) -> bool:
-    return text.str.to_lowercase().is_in(["true", "false"]).all()
+    return is_truth(text).all()
