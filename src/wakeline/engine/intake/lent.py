@@ -29,6 +29,8 @@ def reading_of(log: FeedLog, feed: Feed | Recording, needs: Set[Key]) -> Reading
 
 
 class LentStream(LogStream):
+    keeps_rejects = False
+
     def __init__(
         self,
         name: str,

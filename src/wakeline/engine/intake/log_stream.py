@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from wakeline.core.clock import SMALL_STEP, wall_time
 from wakeline.core.columns import RECEIVED
 from wakeline.core.connector import Stream, Table
-from wakeline.core.rejects import REJECTS, all_rejects
+from wakeline.core.rejects import REJECTS, all_rejects, without_records
 from wakeline.core.schema import Schema, conform
 from wakeline.engine.intake.position import cursor_at
 from wakeline.engine.intake.reading import Haul
@@ -29,13 +29,15 @@ class Reading(Protocol):
     def read_again(self, label: str, rows: pl.DataFrame) -> Haul: ...
 
 
-def read_between(log: FeedLog, reading: Reading, after: Mark, through: Mark) -> Table:
+def read_between(
+    log: FeedLog, reading: Reading, after: Mark, through: Mark, *, has_records: bool = True
+) -> Table:
     entries = log.read(after.entry, through.entry)
     reading.refresh()
     rows, rejects, gone = [], [], []
     for label, frame in entries:
         if label == REJECTED:
-            rejects.append(frame)
+            rejects.append(frame if has_records else without_records(frame))
         elif label == GONE:
             gone.append(frame)
         elif reading.is_current(label, frame):
@@ -51,6 +53,9 @@ def read_between(log: FeedLog, reading: Reading, after: Mark, through: Mark) -> 
 
 
 class LogStream(Stream):
+    # Whether the analytic keeps what the feed has rejected, and does not only count it.
+    keeps_rejects = True
+
     def __init__(self, log: FeedLog, taken: Mark, reading: Reading) -> None:
         self.schema = reading.schema
         self._log, self._reading, self._taken = log, reading, taken
@@ -64,7 +69,9 @@ class LogStream(Stream):
     def take(self, now: int) -> Table | None:
         if not (batch := self._next_batch(now)):
             return None
-        table = read_between(self._log, self._reading, self._taken, batch)
+        table = read_between(
+            self._log, self._reading, self._taken, batch, has_records=self.keeps_rejects
+        )
         self._taken, self.schema = batch, self._reading.schema
         return table
 
