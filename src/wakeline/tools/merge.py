@@ -4,7 +4,7 @@ from dataclasses import fields
 import polars as pl
 from pydantic import Field
 
-from wakeline.core.columns import ID, TIME, TRACK
+from wakeline.core.columns import FEED, ID, TIME, TRACK
 from wakeline.core.errors import ConfigError
 from wakeline.core.operators import MergeOperator, Operator
 from wakeline.core.schema import KeyFields, Schema, common_type, type_name
@@ -35,6 +35,8 @@ class Merge(Tool):
         # No row may lack these, so they last only if every input has them.
         partial = [key for key in (TRACK, TIME, ID) if any(key not in s.columns for s in schemas)]
         columns = {name: _common_type(name, context.inputs) for name in names}
+        if context.live:
+            columns[FEED] = pl.String()
 
         first, *others = (schema.keys for schema in schemas)
         shared = {
