@@ -11,6 +11,7 @@ from tests.formats.rows.reading import ALL, records, utc
 from wakeline.core.columns import SHAPE, TIME, X
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
+from wakeline.core.schema import conform
 from wakeline.core.units import to_instant
 from wakeline.formats.rows import FeedReader
 
@@ -66,8 +67,8 @@ def test_a_code_is_not_spoilt_by_a_field_that_began_as_a_number():
     feed = Feed()
     feed.send([ROW])
     table = feed.send([ROW | {"v": "007"}, ROW | {"v": 12345678901234567}])
-    assert table.rows["v"].to_list() == [None, None]
-    assert table.rejects["dropped"].to_list() == [False, False]
+    assert table.rows["v"].to_list() == ["007", "12345678901234567"]
+    assert table.rejects.is_empty()
 
 
 def test_a_field_joins_the_schema_with_its_first_value(caplog):
@@ -216,7 +217,9 @@ def test_cuts_and_restarts_change_nothing(rows, cuts):
         tables.append(pieces.send(rows[start:end]))
         pieces.restart()
     expected = whole.send(rows)
-    assert pl.concat(table.rows for table in tables).equals(expected.rows)
+    assert pl.concat(conform(each.rows, expected.rows.schema) for each in tables).equals(
+        expected.rows
+    )
     assert pl.concat(table.rejects["dropped"] for table in tables).equals(
         expected.rejects["dropped"]
     )
