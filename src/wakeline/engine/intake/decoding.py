@@ -77,6 +77,16 @@ def decoded(run: Sequence[Message], options: InputOptions, known: Set[str]) -> P
     return Part(replace(records, frame=frame), senders[records.frame[NUMBER]].to_numpy(), rejects)
 
 
+def as_message(row: object, options: InputOptions) -> bytes | None:
+    """A test's row as a sender would write it. None where it can only stand for a record."""
+    is_json = options.format in (None, "json", "geojson", "esrijson")
+    if not is_json or options.delimiter or options.encoding or options.header is not None:
+        return None
+    if options.root and not (type(row) is dict and options.root.split(".")[0] in row):
+        return None
+    return json_text.dump(row).encode()
+
+
 def shape_of(part: Part) -> Hashable:
     """Parts of one shape can be stacked with no change to what any record means."""
     records = part.records

@@ -4,19 +4,22 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+import numpy as np
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.core.columns import RECEIVED
+from wakeline.core.connector import Table
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import repeated, without
 from wakeline.core.reading import InputOptions
-from wakeline.core.rejects import no_rejects, reject
+from wakeline.core.rejects import REJECTS, all_rejects, no_rejects, reject
 from wakeline.core.schema import Key, Schema, conform
 from wakeline.engine.intake import decoding
 from wakeline.engine.intake.decoding import SENDER, Message, Part
 from wakeline.engine.intake.judging import count_early, judged
 from wakeline.engine.intake.key_watch import KeyWatch
+from wakeline.formats.decoders import from_rows
 from wakeline.formats.records import NUMBER
 from wakeline.formats.rows import FeedReader
 
@@ -59,6 +62,21 @@ class MessageReader:
         for _, alike in groupby(filled, decoding.shape_of):
             self.read_part(decoding.stacked(list(alike)), received, haul)
         return haul
+
+    def read_rows(self, rows: Sequence[object], received: int) -> Table:
+        """What a test sends, each row read as a message of its own is."""
+        records = from_rows(rows, self._options)
+        messages = [decoding.as_message(row, self._options) for row in rows]
+        if all(messages):
+            haul = self.read([Message(0, data) for data in messages if data], received)
+        else:
+            haul = Haul(rejects=[records.rejects])
+            if count := records.frame.height:
+                self.read_part(Part(records, np.zeros(count, np.int64)), received, haul)
+        read = self.rows_of(haul, received)
+        rejects = all_rejects(each.select(REJECTS.names()) for each in haul.rejects)
+        kept = pl.DataFrame() if read is None else without(read, SENDER)
+        return Table(kept, self.schema or Schema({}), rejects)
 
     def read_part(self, part: Part, received: int, haul: Haul) -> None:
         before, saved = self.schema, None if self.schema else self.saved

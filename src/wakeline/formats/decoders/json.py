@@ -12,6 +12,7 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import esrijson, geojson, json_text
 from wakeline.formats.decoders.json_paths import EACH, at, from_columns, is_keyed_by_id, keyed_path
+from wakeline.formats.decoders.json_uplinks import is_uplink
 from wakeline.formats.decoders.ledger import Ledger
 from wakeline.formats.decoders.limits import MAX_FIELDS
 from wakeline.formats.decoders.names import unique_names
@@ -25,7 +26,6 @@ from wakeline.formats.decoders.roots import (
     refuse_error_reply,
 )
 from wakeline.formats.decoders.tabulate import is_geometry, tabulate
-from wakeline.formats.decoders.uplinks import is_uplink
 from wakeline.formats.records import NUMBER, Records
 
 # Bytes. For fewer, it is not worth loading.
