@@ -1,5 +1,7 @@
 """Against a real PostgreSQL with PostGIS."""
 
+from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -137,6 +139,25 @@ def test_a_field_that_was_awaited_gets_a_column_of_its_own_type(db):
     db.append(pl.DataFrame({"n": [1], "speed": [None]}), 0)
     db.append(pl.DataFrame({"n": [2], "speed": [0.5]}), 1)
     assert db("SELECT n, speed FROM t ORDER BY n") == [(1, None), (2, 0.5)]
+
+
+def test_a_derived_column_widens_with_its_field_and_a_users_own_does_not(db):
+    db("CREATE TABLE t (own bigint)")
+    output = PostgresOutput(url=db.url, table="t")
+    for first, values in enumerate([(1, 1001), (2.0, 2.5), ("3", "01067")]):
+        rows = pl.DataFrame([values], ["own", "code"], orient="row")
+        schema = replace(schema_of(rows), derived=frozenset(rows.columns))
+        with closing(output.appender(schema, Delivery("one", Path()))) as appender:
+            appender.append(rows.with_columns(_numbered(first)), None)
+    assert db("SELECT own, code FROM t ORDER BY own") == [(1, "1001"), (2, "2.5"), (3, "01067")]
+
+
+def test_a_row_with_too_many_fields_holds_up_no_other(db):
+    db.append(pl.DataFrame({"n": [1]}), 0)
+    wide = pl.DataFrame({"n": [2, 3]} | {f"tag_{n}": [1, None] for n in range(1_700)})
+    with pytest.raises(NotDelivered, match="1,600 columns"):
+        db.append(wide, 1)
+    assert db("TABLE t") == [(1,), (3,)]
 
 
 def test_a_new_table_takes_any_shape_or_none(db):

@@ -4,6 +4,9 @@ The transaction that adds rows also records the last of them, in a table beside 
 the refused rows too, since a crash may keep the news of them from the queue.
 """
 
+import operator
+from functools import reduce
+
 import polars as pl
 import psycopg
 from pydantic import JsonValue
@@ -11,7 +14,7 @@ from pydantic import JsonValue
 from wakeline.connectors.postgres.connection import Connection, explained, said
 from wakeline.connectors.postgres.copying import Table
 from wakeline.connectors.postgres.progress import Progress
-from wakeline.connectors.postgres.table import Destination
+from wakeline.connectors.postgres.table import MOST_COLUMNS, Destination
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.output import SEQUENCE, Appender, NotDelivered
 
@@ -70,6 +73,11 @@ class TableAppender(Appender):
         first, last = rows[SEQUENCE][0], rows[SEQUENCE][-1]
         refused = {number: reason for number, reason in saved.items() if number >= first}
         new = rows if done is None or done < first else rows.filter(pl.col(SEQUENCE) > done)
+        if table.no_room:
+            beyond = reduce(operator.or_, (new[field].is_not_null() for field in table.no_room))
+            reason = f"The row has more fields than a table's {MOST_COLUMNS:,} columns."
+            refused |= dict.fromkeys(new[SEQUENCE].filter(beyond), reason)
+            new = new.filter(~beyond)
         if not new.is_empty():
             refused |= _insert_what_fits(connection, table, new)
         progress.save(last, refused)

@@ -59,6 +59,8 @@ class Table:
     # By field, its column's name and type.
     columns: Mapping[str, tuple[str, str]]
     shape: ShapeColumn | None
+    # The fields that it cannot have columns for.
+    no_room: tuple[str, ...] = ()
 
     @property
     def identifier(self) -> sql.Identifier:

@@ -1,13 +1,14 @@
 """Finding or making the table that an output writes to, with a column for each field."""
 
+import logging
 import zlib
 from dataclasses import dataclass
 
 import polars as pl
-from psycopg import IsolationLevel, sql
+from psycopg import IsolationLevel, errors, sql
 from pydantic import SecretStr
 
-from wakeline.connectors.postgres.connection import Connection, connect, table_name
+from wakeline.connectors.postgres.connection import Connection, connect, said, table_name
 from wakeline.connectors.postgres.copying import ShapeColumn, Table
 from wakeline.connectors.postgres.values import column_type
 from wakeline.core.columns import RADIUS, SHAPE, Z
@@ -16,12 +17,18 @@ from wakeline.core.reading import NONE
 from wakeline.core.schema import Schema
 from wakeline.formats.encoders.fields import free_name
 
+log = logging.getLogger(__name__)
+
+MOST_COLUMNS = 1_600
 _LONGEST_NAME = 63
 _SYSTEM_COLUMNS = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
 _SPATIAL = ("geometry", "geography")
+# The comment on a column that may widen with its field. Any other is the user's to change.
+_DERIVED = "Derived by Wakeline as "
 
-_COLUMNS = """
-    SELECT attname, typname, atttypmod, attgenerated <> ''
+_COLUMNS = f"""
+    SELECT attname, typname, atttypmod, attgenerated <> '',
+           col_description(attrelid, attnum) = '{_DERIVED}' || format_type(atttypid, NULL)
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 _SCHEMA = """
@@ -42,6 +49,7 @@ class _Existing:
     kind: str
     modifier: int
     is_generated: bool
+    may_widen: bool | None
 
 
 @dataclass(frozen=True)
@@ -73,10 +81,16 @@ class Destination:
         existing = _columns(connection, text)
         shape = self._shape_column(existing)
         columns = self._field_columns(existing, shape)
+        no_room: tuple[str, ...] = ()
         if live:
             # A field that no row has had yet gets its column once its type is known.
             untyped = {field for field, kind in self.schema.fields.items() if kind == pl.Null}
             columns = {f: c for f, c in columns.items() if c in existing or f not in untyped}
+            if len({*existing, *columns.values()}) >= MOST_COLUMNS:
+                no_room = tuple(
+                    field for field, column in columns.items() if column not in existing
+                )
+                columns = {field: column for field, column in columns.items() if column in existing}
         wanted = {column: column_type(self.schema.fields[f]) for f, column in columns.items()}
         postgis = _postgis_schema(connection) if shape else ""
         if shape:
@@ -88,6 +102,13 @@ class Destination:
         ]
         if added:
             connection.execute(sql.SQL("ALTER TABLE {} {}").format(name, sql.SQL(", ").join(added)))
+        derived = [column for field, column in columns.items() if field in self.schema.derived]
+        for column in derived:
+            if column not in existing:
+                _mark(connection, name, column, wanted[column])
+            elif _is_outgrown(existing[column], wanted[column]):
+                _widen(connection, name, column, wanted[column])
+        if added or derived:
             existing = _columns(connection, text)
         [(home,)] = connection.execute(_SCHEMA, [text])
         return Table(
@@ -101,6 +122,7 @@ class Destination:
             ShapeColumn.described(connection, shape, postgis, existing[shape].modifier)
             if shape and not existing[shape].is_generated
             else None,
+            no_room,
         )
 
     def _shape_column(self, existing: dict[str, _Existing]) -> str | None:
@@ -143,6 +165,32 @@ def create_if_missing(connection: Connection, name: sql.Identifier, columns: str
         connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [text])
         create = sql.SQL("CREATE TABLE IF NOT EXISTS {} ({})")
         connection.execute(create.format(name, sql.SQL(columns)))
+
+
+def _is_outgrown(column: _Existing, wanted: str) -> bool:
+    is_wider = column.kind == "int8" if wanted == "double precision" else wanted == "text"
+    return bool(column.may_widen) and column.kind != "text" and is_wider
+
+
+def _widen(connection: Connection, table: sql.Identifier, column: str, kind: str) -> None:
+    change = sql.SQL("ALTER TABLE {0} ALTER {1} TYPE {2} USING {1}::{2}")
+    try:
+        with connection.transaction():
+            connection.execute(change.format(table, sql.Identifier(column), sql.SQL(kind)))
+            _mark(connection, table, column, kind)
+    except (
+        errors.FeatureNotSupported,
+        errors.InsufficientPrivilege,
+        errors.UndefinedFunction,
+    ) as error:
+        # As under a view. The rows that do not fit are then refused one by one.
+        log.warning("The column '%s' cannot become %s: %s", column, kind, said(error))
+
+
+def _mark(connection: Connection, table: sql.Identifier, column: str, kind: str) -> None:
+    spelled = "timestamp with time zone" if kind == "timestamptz" else kind
+    comment = sql.SQL("COMMENT ON COLUMN {}.{} IS {}")
+    connection.execute(comment.format(table, sql.Identifier(column), _DERIVED + spelled))
 
 
 def _columns(connection: Connection, table: str) -> dict[str, _Existing]:
