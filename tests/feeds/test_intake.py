@@ -8,8 +8,8 @@ from tests.feeds.support import KEYS, Feed, message, row
 from tests.support import eventually
 from wakeline.core.columns import ID, RECEIVED, SHAPE, TIME, X
 from wakeline.core.receiving import Receipt
-from wakeline.core.units import DAY, HOUR, wall_time
-from wakeline.engine.intake import inbox, writer
+from wakeline.core.units import DAY, HOUR, SECOND, wall_time
+from wakeline.engine.intake import inbox
 from wakeline.formats.rows import FeedReader
 from wakeline.store import feed_keys, feed_log
 
@@ -166,13 +166,16 @@ def test_an_idle_stream_does_not_touch_its_file(consumer, put):
     consumer.stream.committed()
 
 
-def test_the_time_of_receipt_never_falls(consumer, put, monkeypatch):
+@pytest.mark.parametrize(("step", "followed"), [(SECOND, 0), (HOUR, HOUR)])
+def test_the_time_of_receipt_falls_only_with_a_large_step(
+    consumer, put, monkeypatch, step, followed
+):
     put([message("a")])
     first = consumer.step().rows[RECEIVED][0]
-    monkeypatch.setattr(writer, "wall_time", lambda: first - HOUR)
+    monkeypatch.setattr("wakeline.store.feed_log.wall_time", lambda: first - step)
     consumer.open(Feed(**KEYS))
     put([message("b")])
-    assert consumer.step().rows[RECEIVED][0] == first
+    assert consumer.step().rows[RECEIVED][0] == first - followed
 
 
 def test_the_connectors_cursor_and_the_schema_outlast_a_restart(consumer, put):
