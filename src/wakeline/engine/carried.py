@@ -5,13 +5,19 @@ late upload. That track's rows meet only its own timers on the way. At the end t
 the latest time that any run has seen.
 """
 
+from base64 import b64decode, b64encode
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import polars as pl
 
 from wakeline.core.connector import Pieces, Table
-from wakeline.core.operators import HoldOperator
+from wakeline.core.operators import GatherOperator, HoldOperator
 from wakeline.core.output import Writer
+from wakeline.core.schema import fitted
 from wakeline.core.units import wall_time
 from wakeline.engine.batch import BatchRun, Progress, in_turn
 from wakeline.engine.flow import Arrivals, Flow
@@ -19,9 +25,12 @@ from wakeline.engine.graph import Graph
 from wakeline.engine.inflow import saved_clock
 from wakeline.engine.journal import Journal
 from wakeline.engine.outcome import Counts, Outcome
-from wakeline.engine.stages import stages_of
+from wakeline.engine.stages import stages_of, step_of
 from wakeline.engine.timeline import BEGINNING, runs_by_time
 from wakeline.store.checkpoints import Checkpoints
+from wakeline.store.database import from_blob, to_blob
+
+_UNFINISHED = "unfinished groups"
 
 
 def run_carried(
@@ -35,6 +44,8 @@ def run_carried(
 ) -> None:
     """Inside a transaction of the store. Steps after a batch tool start anew in each run."""
     first, *later = stages_of(graph)
+    unfinished = _Unfinished(store, first.handed_on)
+    first = replace(first, handed_on={**first.handed_on, **unfinished.operators})
     flow = _CarriedFlow(first.graph, store, run_time)
     by_time = runs_by_time(each.schema for each in inputs.values())
     total = sum(e.rows.height if isinstance(e, Table) else e.rows for e in inputs.values())
@@ -44,6 +55,38 @@ def run_carried(
         batches = flow.framed(in_turn(first.graph, streams))
         run.flow(first, batches, lambda done: progress(min(done, total), total))
         run.follow(later)
+    unfinished.save()
+
+
+class _Unfinished:
+    """The rows that gathering steps keep for a later run, which will have the rest of theirs."""
+
+    def __init__(self, store: Checkpoints, gathers: Mapping[str, GatherOperator | None]) -> None:
+        self._store = store
+        self.operators = {
+            name: replace(each, finish=partial(self._finish, step_of(name), each))
+            for name, each in gathers.items()
+            if each and each.split
+        }
+        note: Any = store.note(_UNFINISHED) or {}
+        steps = set(map(step_of, self.operators))
+        new, gone = steps - note.keys(), note.keys() - steps
+        if len(new) == len(gone) == 1:
+            # It was renamed.
+            note[new.pop()] = note[gone.pop()]
+        self._rows = {step: from_blob(b64decode(note[step])) for step in steps & note.keys()}
+
+    def save(self) -> None:
+        blobs = {step: b64encode(to_blob(rows)).decode() for step, rows in self._rows.items()}
+        self._store.set_note(_UNFINISHED, blobs)
+
+    def _finish(self, step: str, operator: GatherOperator, new: pl.DataFrame) -> pl.DataFrame:
+        assert operator.split
+        saved, groups = fitted(self._rows.get(step, new.clear()), new.schema), new[operator.by]
+        continued = saved.join(groups, operator.by, "semi")
+        ready, waiting = operator.split(pl.concat([continued, new]))
+        self._rows[step] = pl.concat([saved.join(groups, operator.by, "anti"), waiting])
+        return operator.finish(ready) if ready.height else ready
 
 
 class _CarriedFlow(Flow):

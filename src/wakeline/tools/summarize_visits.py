@@ -9,11 +9,11 @@ from wakeline.core.columns import HIDDEN, INSTANT, POSITION, TIME, TRACK
 from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.kernel import Ints, ints
-from wakeline.core.operators import GatherOperator, Operator
+from wakeline.core.operators import GatherOperator, OnceOperator, Operator
 from wakeline.core.reading import TimeZone
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import BatchTool, Context
-from wakeline.core.units import SECOND, to_instant
+from wakeline.core.units import DAY, SECOND, to_instant
 from wakeline.tools.batch.new_rows import (
     END,
     SPAN_AND_DURATION,
@@ -30,6 +30,8 @@ _VISIT, _EVENT, _START, _UNTIL, _ROW, _BEGAN, _ENDED = (
     f"{HIDDEN}{name}" for name in ("visit", "event", "start", "until", "row", "began", "ended")
 )
 _NEEDED = ("event", "visit_id", "visit_start", "visit_duration_s")
+_BEGINNINGS, _ENDS = ("enter", "found"), ("exit", "lost")
+_ENDS_REMEMBERED = 30 * DAY
 _FIELDS = {**SPAN_AND_DURATION, "is_open": pl.Boolean(), "began": pl.String(), "ended": pl.String()}
 
 
@@ -38,8 +40,9 @@ class SummarizeVisits(ComputingTool, BatchTool):
 
     A visit has the track's and the fence's fields, `visit_id`, `start_time`, `end_time`,
     `duration_s`, `is_open`, and the events with which it `began` and `ended`. It lies where its
-    first event does. One whose end is not among the events is open, and has no `end_time`. The
-    events of one track must fit in memory, but not those of all.
+    first event does. One whose end is not among the events is open, and has no `end_time`. With
+    `new_rows_only` it waits for the run that has its end. The events of one track must fit in
+    memory, but not those of all.
 
     ```yaml
     calls: {tool: summarize_visits, by_day: true, time_zone: Europe/Berlin}
@@ -86,7 +89,19 @@ class SummarizeVisits(ComputingTool, BatchTool):
             firsts = picked(events, [*carried, _VISIT]).gather(visits[_ROW].gather(visit))
             return new_rows.make(firsts, values)
 
-        return [GatherOperator(new_rows.schema, keep, [TRACK], finish, [TIME, TRACK, _VISIT])]
+        order = [TIME, TRACK, _VISIT]
+        gather = GatherOperator(
+            new_rows.schema, keep, [TRACK], finish, order, split=_ended_and_open
+        )
+        if not context.occasion.carries_state:
+            return [gather]
+        if self.open_until:
+            message = "With `new_rows_only` a visit is given once, when it has ended."
+            raise ConfigError(message, "open_until", hint="Leave this out.")
+        # A repeat of an end may come in a later run.
+        event, visit = (pl.col(name).cast(pl.String) for name in names[:2])
+        end = pl.when(event.is_in(_ENDS)).then(pl.concat_str(visit, TRACK, separator=" "))
+        return [OnceOperator(own, end, _ENDS_REMEMBERED), gather]
 
     def _carried(self, own: Schema) -> dict[str, pl.DataType]:
         of_fence = [name for name in own.fields if name.startswith(f"{self.event_prefix}fence_")]
@@ -157,9 +172,16 @@ def _events(
     )
 
 
+def _ended_and_open(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Of an open visit, only the first event matters."""
+    has_ended = pl.col(_EVENT).is_in(_ENDS).any().over(TRACK, _VISIT)
+    waiting = events.filter(~has_ended).sort(~pl.col(_EVENT).is_in(_BEGINNINGS), _UNTIL)
+    return events.filter(has_ended), waiting.unique([TRACK, _VISIT], keep="first")
+
+
 def _visits(events: pl.DataFrame, open_until: int | None) -> pl.DataFrame:
     event, until = pl.col(_EVENT), pl.col(_UNTIL)
-    begins, ends = event.is_in(["enter", "found"]), event.is_in(["exit", "lost"])
+    begins, ends = event.is_in(_BEGINNINGS), event.is_in(_ENDS)
     in_order = events.with_row_index(_ROW).sort(~begins, until, maintain_order=True)
     visits = in_order.group_by(TRACK, _VISIT).agg(
         pl.col(_ROW, _START).first(),

@@ -1,19 +1,24 @@
 """Runs a batch analytic, so that its outputs get every row or stay as they were."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.past_runs import begin_publishing
+from wakeline.analytic.runs.periods import Periods, Spans
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.errors import RunError
-from wakeline.core.output import Ticket, Writer
+from wakeline.core.output import Output, TableOutput, Ticket, Writer
 from wakeline.core.schema import Schema
 from wakeline.engine.batch import blaming, publish, run_batch, write
+from wakeline.engine.graph import Graph
 from wakeline.engine.outcome import REJECTED, Counts
 from wakeline.store.checkpoints import Checkpoints
 
@@ -21,58 +26,98 @@ if TYPE_CHECKING:
     from wakeline.analytic.runs.cluster_run import Cluster
 
 
-def run_to_end(setup: Setup) -> Counts:
-    if setup.cluster is None:
-        return _run(setup, None)
-    from wakeline.analytic.runs.cluster_run import Cluster
+def run_to_end(setup: Setup, periods: Periods) -> Counts:
+    """The steps run once, or once for each portion where outputs are owed different ones."""
+    with ExitStack() as stack, ExitStack() as on_failure:
+        run = _Run(setup, stack, on_failure)
+        for spans, names in periods.portions():
+            run.add_portion(spans, names)
+        if idle := periods.owed_nothing:
+            # They may have rows queued from an earlier run.
+            graph = Plan(setup.definition).graph({})
+            run.add_writers({name: setup.outputs[name] for name in idle}, graph)
+        if periods.are_kept:
+            _hand_out_tickets(setup, run.writers)
+        publish(run.writers, run.publish_elsewhere)
+        on_failure.pop_all()
+    return run.counts
 
-    with ExitStack() as stack:
-        return _run(setup, Cluster(setup, setup.cluster, stack))
 
+class _Run:
+    def __init__(self, setup: Setup, stack: ExitStack, on_failure: ExitStack) -> None:
+        self._setup, self._stack, self._on_failure = setup, stack, on_failure
+        self.counts = Counts()
+        self.writers: dict[str, Writer] = {REJECTED: setup.rejected}
+        self._clusters: list[tuple[Cluster, Graph]] = []
+        on_failure.callback(setup.rejected.discard)
 
-def _run(setup: Setup, cluster: "Cluster | None") -> Counts:
-    plan = Plan(setup.definition, cluster=cluster)
-    graph, counts, at_start = plan.graph({}), Counts(), plan.set_aside()
-    rejected = setup.rejected
-    writers: dict[str, Writer] = {REJECTED: rejected}
-    with ExitStack() as on_failure:
-        on_failure.callback(rejected.discard)
+    def add_portion(self, spans: Spans, names: Collection[str]) -> None:
+        setup, rejected = _narrowed(self._setup, spans, names), self._setup.rejected
+        cluster = self._cluster(setup)
+        plan = Plan(setup.definition, cluster=cluster)
+        graph, counts, at_start = plan.graph({}), Counts(), plan.set_aside()
+        graph = replace(graph, outputs={n: o for n, o in graph.outputs.items() if n in names})
         counts.add_outcome(at_start)
-        write(writers, at_start.by_output())
+        write(self.writers, at_start.by_output())
         for name, table in plan.tables.items():
             if table.is_all_rejected:
                 _fail(rejected, "sources", name)
 
-        for name, origin in graph.outputs.items():
-            if not (cluster and name in cluster.files):
-                with blaming(name):
-                    writers[name] = _writer(setup, name, graph.schemas[origin])
-                on_failure.callback(writers[name].discard)
+        own = [name for name in graph.outputs if not (cluster and name in cluster.files)]
+        self.add_writers({name: setup.outputs[name] for name in own}, graph)
+        writers = {name: self.writers[name] for name in (REJECTED, *own)}
         run = cluster.run if cluster else partial(run_batch, progress=setup.reporter.progress)
         if all_rejected := run(graph, plan.batch_inputs, writers, counts, plan.run_time):
             _fail(rejected, "sources", all_rejected[0])
         if counts.rejected > at_start.dropped and counts.is_all_rejected:
             _fail(rejected)
-        if setup.definition.looks_back and not setup.definition.occasion.is_rerun:
-            _hand_out_tickets(setup, writers)
-        publish(writers, partial(cluster.publish, graph) if cluster else None)
-        on_failure.pop_all()
-    return counts
+        self.counts.add(counts)
+        self._clusters += [(cluster, graph)] if cluster else []
+
+    def add_writers(self, outputs: Mapping[str, Output], graph: Graph) -> None:
+        for name, output in outputs.items():
+            if name not in self.writers:
+                with blaming(name):
+                    schema = graph.schemas[graph.outputs[name]]
+                    self.writers[name] = _writer(self._setup, name, output, schema)
+                self._on_failure.callback(self.writers[name].discard)
+
+    def publish_elsewhere(self) -> None:
+        for cluster, graph in self._clusters:
+            cluster.publish(graph)
+
+    def _cluster(self, setup: Setup) -> "Cluster | None":
+        if setup.cluster is None:
+            return None
+        from wakeline.analytic.runs.cluster_run import Cluster
+
+        return Cluster(setup, setup.cluster, self._stack)
+
+
+def _narrowed(setup: Setup, spans: Spans, names: Collection[str]) -> Setup:
+    definition = copy(setup.definition)
+    definition.spans = dict(spans)
+    outputs = {name: setup.outputs[name] for name in names}
+    if spans != setup.definition.spans:
+        wiring = Wiring(definition)
+        for name, output in outputs.items():
+            if isinstance(output, TableOutput) and output.write == "replace_period":
+                outputs[name] = output.covering(spans[min(wiring.origins(wiring.outputs[name]))])
+    return replace(setup, definition=definition, outputs=outputs)
 
 
 def _hand_out_tickets(setup: Setup, writers: Mapping[str, Writer]) -> None:
     """Outputs are published one by one, so a run that is cut off then must be finished later."""
-    if adding := [
-        name for name, output in setup.outputs.items() if output.adds_up and name in writers
-    ]:
+    occasion = setup.definition.occasion
+    if adding := [name for name in writers if name != REJECTED and setup.outputs[name].adds_up]:
         with closing(Checkpoints(setup.folder)) as store:
-            number = begin_publishing(store.database, setup.definition.occasion.run_time)
+            number = begin_publishing(store.database, occasion)
+        runs = "reruns" if occasion.is_rerun else "runs"
         for name in adding:
-            writers[name].ticket = Ticket(f"runs of {store.identity}/{name}", number)
+            writers[name].ticket = Ticket(f"{runs} of {store.identity}/{name}", number)
 
 
-def _writer(setup: Setup, name: str, schema: Schema) -> Writer:
-    output = setup.outputs[name]
+def _writer(setup: Setup, name: str, output: Output, schema: Schema) -> Writer:
     if writer := output.writer(schema):
         return writer
     from wakeline.engine.delivery import batch_writer

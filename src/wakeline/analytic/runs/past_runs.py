@@ -10,8 +10,10 @@ from wakeline.store.database import Database
 
 _TABLE = "CREATE TABLE IF NOT EXISTS successes (run_time INTEGER PRIMARY KEY)"
 # The run that has begun to publish, until it has succeeded.
-_PUBLISHING = "CREATE TABLE IF NOT EXISTS publishing (run_time INTEGER, number INTEGER)"
+_PUBLISHING = "CREATE TABLE IF NOT EXISTS {} (run_time INTEGER, number INTEGER)"
 _UNFINISHED = ("first_run", "publishing")
+# The same of a rerun, which no later run finishes.
+_REPUBLISHING = "republishing"
 _AROUND = """
     SELECT max(run_time) FILTER (WHERE run_time < ?1), count(*) FILTER (WHERE run_time >= ?1)
     FROM successes"""
@@ -40,25 +42,34 @@ def last_success(folder: Path) -> Occasion | None:
     return Occasion(*(time for (time,) in found)) if found else None
 
 
+def successes(database: Database) -> list[int]:
+    found = (
+        database.run("SELECT run_time FROM successes") if database.has_table("successes") else []
+    )
+    return [time for (time,) in found]
+
+
 def half_published(folder: Path) -> int | None:
     """The time of a run whose rows may have reached some outputs, though it did not succeed."""
     found = _ask(folder, "publishing", "SELECT run_time FROM publishing")
     return next((time for (time,) in found), None)
 
 
-def begin_publishing(database: Database, run_time: int) -> int:
+def begin_publishing(database: Database, occasion: Occasion) -> int:
     """Gives a number for this run, the same on each attempt."""
+    table, run_time = _REPUBLISHING if occasion.is_rerun else "publishing", occasion.run_time
     with database.transaction():
-        database.run(_PUBLISHING)
-        database.run("DELETE FROM publishing WHERE run_time != ?", run_time)
-        if not database.run("SELECT 1 FROM publishing"):
-            database.run("INSERT INTO publishing VALUES (?, ?)", run_time, wall_time())
-        return int(database.run("SELECT number FROM publishing")[0][0])
+        database.run(_PUBLISHING.format(table))
+        database.run(f"DELETE FROM {table} WHERE run_time != ?", run_time)
+        if not database.run(f"SELECT 1 FROM {table}"):
+            database.run(f"INSERT INTO {table} VALUES (?, ?)", run_time, wall_time())
+        return int(database.run(f"SELECT number FROM {table}")[0][0])
 
 
 def record_success(database: Database, occasion: Occasion) -> None:
     """Inside a transaction. A rerun changes nothing for the runs to come."""
     if occasion.is_rerun:
+        _drop(database, _REPUBLISHING)
         return
     database.run(_TABLE)
     # A run that knew of none before it was the first, or was started afresh.
@@ -68,7 +79,7 @@ def record_success(database: Database, occasion: Occasion) -> None:
 
 
 def forget_runs(database: Database) -> None:
-    _drop(database, "successes", *_UNFINISHED)
+    _drop(database, "successes", _REPUBLISHING, *_UNFINISHED)
 
 
 def _drop(database: Database, *tables: str) -> None:

@@ -20,6 +20,7 @@ from wakeline.analytic.runs.past_runs import (
     record_first_run,
     record_success,
 )
+from wakeline.analytic.runs.periods import Periods
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.connectors.stdout import StdoutOutput
@@ -85,7 +86,7 @@ def run(
 
             counts = run_new_rows(setup, kept_in, fresh=fresh)
         else:
-            counts = _run_batch(setup)
+            counts = _run_batch(setup, fresh=fresh)
         reporter.end_progress()
         if summary := rejected.summary():
             reporter.say(summary)
@@ -110,7 +111,8 @@ def _check_call(definition: Definition, given: Mapping[str, object], *, rerun: b
 
 
 def _is_plain_batch(definition: Definition) -> bool:
-    return definition.looks_back and not (definition.is_live or definition.growing)
+    looks_back = definition.looks_back or bool(definition.spans)
+    return looks_back and not (definition.is_live or definition.growing)
 
 
 def starting_outputs(definition: Definition) -> Mapping[str, Output]:
@@ -126,7 +128,7 @@ def starting_outputs(definition: Definition) -> Mapping[str, Output]:
     return outputs
 
 
-def _run_batch(setup: Setup) -> Counts:
+def _run_batch(setup: Setup, *, fresh: bool) -> Counts:
     definition, occasion = setup.definition, setup.definition.occasion
     is_first = not (occasion.previous_run_time or occasion.first_run_time or occasion.is_rerun)
     if is_first and definition.spans and definition.schedule:
@@ -138,17 +140,19 @@ def _run_batch(setup: Setup) -> Counts:
         if definition.catches_up_from:
             remedy = "This one covers their periods too."
         log.warning("Runs were missed from %s on. %s", iso(missed), remedy)
+    periods = Periods(definition, setup.folder, fresh=fresh)
     try:
-        counts = run_to_end(setup)
+        counts = run_to_end(setup, periods)
     except StillQueuedError:
         # The next run sends these rows, and must not work them out again.
-        _record(setup)
+        _record(setup, periods)
         raise
-    _record(setup)
+    _record(setup, periods)
     return counts
 
 
-def _record(setup: Setup) -> None:
-    if setup.definition.looks_back and not setup.is_dry_run:
+def _record(setup: Setup, periods: Periods) -> None:
+    if periods.are_kept and not setup.is_dry_run:
         with closing(Checkpoints(setup.folder)) as store, store.database.transaction():
+            periods.record(store)
             record_success(store.database, setup.definition.occasion)

@@ -1,0 +1,179 @@
+"""Which part of its `period` a run owes each output. One that adds up gets no part twice."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from wakeline.analytic.defining.definition import Definition
+from wakeline.analytic.defining.wiring import Wiring
+from wakeline.analytic.runs.past_runs import successes
+from wakeline.core.clock import SMALL_STEP
+from wakeline.core.component import Component
+from wakeline.core.occasion import Span, iso
+from wakeline.core.schedule import span_before
+from wakeline.core.tool import BatchTool
+from wakeline.core.units import wall_time
+from wakeline.store.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+# By source with a `period`.
+Spans = Mapping[str, Span]
+
+_NOTE = "periods that were added"
+_MOST_SPANS_KEPT = 1_000
+
+
+class Periods:
+    def __init__(self, definition: Definition, folder: Path, *, fresh: bool) -> None:
+        self._definition, self._wiring = definition, Wiring(definition)
+        # By output that adds up, the sources above it that have a period.
+        self._timed = {
+            name: sorted(timed)
+            for name, origin in self._wiring.outputs.items()
+            if definition.outputs[name].adds_up
+            and (timed := self._wiring.origins(origin) & definition.spans.keys())
+        }
+        # By destination and source, what earlier runs gave.
+        self._added: dict[str, list[Span]] = defaultdict(list)
+        # Whether a later run will need to know what this one did.
+        self.are_kept = definition.looks_back or bool(self._timed)
+        if self.are_kept and (definition.occasion.is_rerun or not fresh):
+            with closing(Checkpoints(folder)) as store:
+                self._load(store)
+        self._owed = {name: self._owed_to(name, fresh=fresh) for name in self._wiring.outputs}
+
+    @property
+    def owed_nothing(self) -> list[str]:
+        return [name for name, owed in self._owed.items() if not owed]
+
+    def portions(self) -> list[tuple[Spans, list[str]]]:
+        """The spans to run the steps on, each with the outputs that get its results."""
+        takers = defaultdict(list)
+        for name, owed in self._owed.items():
+            for spans in owed:
+                takers[tuple(spans.items())].append(name)
+        if not self._owed:
+            return [(self._definition.spans, [])]
+        return [(dict(spans), names) for spans, names in takers.items()]
+
+    def record(self, store: Checkpoints) -> None:
+        """In the transaction that records the run's success."""
+        now = wall_time()
+        for name, timed in self._timed.items():
+            for source in () if self._is_swapped(name) else timed:
+                # Rows of the future have yet to come.
+                given = [Span(e[source].start, min(e[source].end, now)) for e in self._owed[name]]
+                key = self._key(name, source)
+                self._added[key] = _joined([*self._added[key], *given])[-_MOST_SPANS_KEPT:]
+        store.set_note(_NOTE, self._added)
+
+    def _load(self, store: Checkpoints) -> None:
+        saved: Any = store.note(_NOTE)
+        if saved is None:
+            # An older Wakeline kept only the times of runs.
+            times = successes(store.database)
+            saved = {
+                self._key(name, source): _joined(self._span_at(time, source) for time in times)
+                for name, timed in self._timed.items()
+                for source in timed
+            }
+        # One that ends later was noted by a clock that was ahead.
+        now = wall_time() + SMALL_STEP
+        self._added |= {key: [Span(*e) for e in had if e[1] <= now] for key, had in saved.items()}
+
+    def _owed_to(self, name: str, *, fresh: bool) -> list[Spans]:
+        definition, spans = self._definition, self._definition.spans
+        if not (timed := self._timed.get(name)):
+            return [spans]
+        above = self._wiring.upstream([self._wiring.outputs[name]])
+        is_summary = any(isinstance(definition.steps.get(step), BatchTool) for step in above)
+        if is_summary:
+            spans = self._as_scheduled(timed)
+        if fresh or self._is_swapped(name):
+            return [spans]
+        gaps = {each: _without(spans[each], self._added[self._key(name, each)]) for each in timed}
+        is_whole = all(gaps[each] == [spans[each]] for each in timed)
+        if is_whole or (is_summary and any(gaps.values()) and self._windows_overlap(timed)):
+            return [spans]
+        _say_what_is_left(name, spans[timed[0]], gaps[timed[0]])
+        nothing = {each: Span(spans[each].end, spans[each].end) for each in timed}
+        return [
+            spans | nothing | {each: left[number] for each, left in gaps.items() if left[number:]}
+            for number in range(max(map(len, gaps.values())))
+        ]
+
+    def _as_scheduled(self, timed: list[str]) -> dict[str, Span]:
+        """Totals of a period that lies across two scheduled ones would cut both in two. So a run
+        by hand stands for the last that was due, unless its period is that of the next."""
+        definition, schedule = self._definition, self._definition.schedule
+        now = definition.occasion.run_time
+        if schedule is None or definition.occasion.is_rerun:
+            return definition.spans
+        last, coming = schedule.latest(now), next(schedule.after(now))
+        if all(self._span_at(coming, each) == self._span_at(now, each) for each in timed):
+            last = coming
+        first = schedule.latest(definition.catches_up_from or last)
+        return {
+            each: Span(self._span_at(first, each).start, self._span_at(last, each).end)
+            for each in definition.spans
+        }
+
+    def _windows_overlap(self, timed: list[str]) -> bool:
+        """As in a week's totals that are made each day, and so are meant to."""
+        if not (schedule := self._definition.schedule):
+            return False
+        last = schedule.latest(self._definition.occasion.run_time)
+        before = schedule.latest(last - 1)
+        return any(self._span_at(before, e).end > self._span_at(last, e).start for e in timed)
+
+    def _span_at(self, run_time: int, source: str) -> Span:
+        schedule, period = self._definition.schedule, self._definition.sources[source].period
+        return span_before(run_time, period or 0, schedule.time_zone if schedule else "UTC")
+
+    def _is_swapped(self, name: str) -> bool:
+        return dict(self._definition.outputs[name]).get("write") == "replace_period"
+
+    def _key(self, output: str, source: str) -> str:
+        """By what they write and read where that is plain, so that a rename does not count."""
+        definition = self._definition
+        read, file = _label(source, definition.sources[source]), definition.sources[source].reads()
+        if file and file.scheme is None and not definition.is_dated(("sources", source)):
+            read = os.path.relpath(file.path.resolve(), definition.folder.resolve())
+        return f"{_label(output, definition.outputs[output])} from {read}"
+
+
+def _label(name: str, item: Component) -> str:
+    return f"{item.kind} {dict(item).get('name') or dict(item).get('table') or name}"
+
+
+def _say_what_is_left(output: str, span: Span, gaps: list[Span]) -> None:
+    def spelt(span: Span) -> str:
+        return f"from {iso(span.start)} to {iso(span.end)}"
+
+    if gaps:
+        left = " and ".join(map(spelt, gaps))
+        log.warning("'%s' has had part of this period, and gets only the rows %s.", output, left)
+    else:
+        remedy = "A fresh start would add them again."
+        log.warning("'%s' has had the rows %s, and gets none. %s", output, spelt(span), remedy)
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(joined[-1].end, end))
+        elif start < end:
+            joined.append(Span(start, end))
+    return joined
+
+
+def _without(span: Span, joined: list[Span]) -> list[Span]:
+    starts = [span.start, *(max(each.end, span.start) for each in joined)]
+    ends = [*(min(each.start, span.end) for each in joined), span.end]
+    return [Span(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
