@@ -54,6 +54,10 @@ def run_command(
     """Run an analytic. A live one runs until stopped, and resumes where it was."""
     from wakeline.analytic.runs.running import run
 
+    if not dry_run and file.parent.resolve().name == "analytics":
+        from wakeline.workspace.keeping.written_files import check_sole_writer
+
+        check_sole_writer(file)
     run(
         file,
         state=state,
@@ -71,7 +75,9 @@ def check_command(file: File) -> None:
     """Validate an analytic, and print the fields after each step."""
     from wakeline.analytic.checking import check
     from wakeline.workspace.keeping.scheduler import overruns_of
+    from wakeline.workspace.keeping.written_files import check_sole_writer
 
+    check_sole_writer(file)
     for line in check(file):
         print(printable(line))
     for warning in overruns_of(file):

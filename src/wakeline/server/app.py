@@ -1,14 +1,18 @@
 """All that `wakeline serve` answers."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Any, cast
 
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from wakeline.connectors.http import HttpFeed
 from wakeline.connectors.http.routes import INGEST, health, ingesting
+from wakeline.core.receiving import Inbox
 from wakeline.server import console, gis, metrics
 from wakeline.server.access import needs_main_token
 from wakeline.server.api import (
@@ -38,7 +42,7 @@ _UNDER_THE_MAIN_TOKEN = (
 def application(workspace: Workspace) -> FastAPI:
     app = _described()
     app.state.workspace = workspace
-    ingest = ingesting(workspace.receiver, workspace.feed_names, workspace.secrets.token)
+    ingest = ingesting(partial(_receiver, workspace), workspace.feed_names, workspace.secrets.token)
     # First, and a plain route: rows must not wait for FastAPI to find and solve anything.
     app.router.routes.insert(0, Route(INGEST, ingest, methods=["POST"]))
     app.add_route("/healthz", health, include_in_schema=False)
@@ -50,6 +54,13 @@ def application(workspace: Workspace) -> FastAPI:
 def openapi() -> dict[str, Any]:
     """What /openapi.json serves. It needs no workspace."""
     return completed(_described().openapi())
+
+
+def _receiver(workspace: Workspace, name: str) -> tuple[HttpFeed, Inbox | None] | None:
+    if workspace.is_unknowable(name):
+        # A sender that is refused its token, or told of no such feed, drops its rows.
+        raise HTTPException(503, "The feed is not running.")
+    return workspace.receiver(name)
 
 
 def _described() -> FastAPI:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,16 +42,27 @@ class InputItem:
         self._kind = kind
         self.checked: CheckedInput | None = None
         self.error: ConfigError | None = None
+        # The file of its `sample`, while that may be what is wrong.
+        self.awaited: Path | None = None
 
     def read(self, path: Path, environment: Mapping[str, str]) -> None:
         """An edit that is not valid changes nothing but the error."""
+        self.awaited = None
         try:
-            self.checked, self.error = check_input(self._kind, YamlFile(path), environment), None
+            file = YamlFile(path)
+            if isinstance(file.data, dict) and isinstance(sample := file.data.get("sample"), str):
+                self.awaited = path.parent / sample
+            self.checked = check_input(self._kind, file, environment)
+            self.error = self.awaited = None
         except WakelineError as error:
             self.error = ConfigError(error.message, *error.key, hint=error.hint)
             self.error.place = error.place
         except Exception as error:
             self.error = ConfigError(unexpected(error))
+
+    def fall_back_on(self, kept: Draft) -> None:
+        with suppress(WakelineError):
+            self.checked = check_input(self._kind, kept.file, kept.environment)
 
     @property
     def shelved(self) -> YamlFile | ConfigError:

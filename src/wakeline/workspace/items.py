@@ -1,34 +1,24 @@
 """A workspace's items as their files have them."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from wakeline.analytic.defining.draft import Draft, Shelf
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.connectors.file.local import Stamps, stamps_of
 from wakeline.core.errors import ConfigError, WakelineError, suggest, unexpected
 from wakeline.core.folders import KINDS, Kind, item_files
 from wakeline.workspace.errors import NoSuchItemError
 from wakeline.workspace.inputs import InputItem
 from wakeline.workspace.keeping.keeper import Keeper
+from wakeline.workspace.keeping.last_good import LastGood
 from wakeline.workspace.keeping.version import Version
+from wakeline.workspace.keeping.written_files import check_apart, written_files
 
 log = logging.getLogger(__name__)
-
-# Of each item's file, what changes when it is written.
-Stamps = dict[Path, tuple[int, int, int]]
-
-
-def stamps_of(root: Path) -> Stamps:
-    stamps = {}
-    for kind in KINDS:
-        for path in item_files(root, kind).values():
-            try:
-                found = path.stat()
-            except OSError:
-                continue
-            stamps[path] = found.st_mtime_ns, found.st_size, found.st_ino
-    return stamps
 
 
 class Items:
@@ -40,6 +30,12 @@ class Items:
         # Those whose files are gone, until their processes are too.
         self.leaving: dict[str, Keeper] = {}
         self.stamps: Stamps = {}
+        # By analytic: its file, if that is YAML; and a last good version that is valid no more.
+        self.drafts: dict[str, Draft] = {}
+        self.unusable: dict[str, Draft] = {}
+        self._last_good = LastGood(root)
+        # Those that would write another's file.
+        self._refused: dict[str, Version] = {}
 
     def names(self, kind: Kind) -> list[str]:
         return list(getattr(self, kind))
@@ -56,30 +52,103 @@ class Items:
             "sources": {name: item.shelved for name, item in self.sources.items()},
         }
 
+    def look(self) -> Stamps:
+        """Differs from `stamps` once there is something new to read."""
+        files = [path for kind in KINDS for path in item_files(self._root, kind).values()]
+        inputs = [*self.feeds.values(), *self.sources.values()]
+        return stamps_of([*files, *(item.awaited for item in inputs if item.awaited)])
+
     def read(self, environment: Mapping[str, str], secrets: Mapping[str, str]) -> None:
         """One item's mistake touches no other, but for the analytics that name it."""
-        self.stamps = stamps_of(self._root)
+        self.stamps = self.look()
         self.feeds = self._inputs("feeds", self.feeds, environment)
         self.sources = self._inputs("sources", self.sources, environment)
-        before, self.analytics, shelf = self.analytics, {}, self.shelf
-        # Those that were there keep the names of their `http` feeds.
-        files = item_files(self._root, "analytics")
-        for name in sorted(files, key=lambda name: not (name in before and before[name].sound)):
-            keeper = before.pop(name, None) or self.leaving.pop(name, None)
-            keeper = keeper or self._make_keeper(name)
+        files, before = item_files(self._root, "analytics"), self.analytics
+        self.analytics = {
+            name: before.get(name)
+            or self.leaving.pop(name, None)
+            or self._recalled(path, environment, secrets)
+            for name, path in files.items()
+        }
+        for name in before.keys() - files.keys():
+            self.leaving[name] = gone = before[name]
+            gone.stop()
+            gone.last_good = None
+
+        def seniority(name: str) -> tuple[bool, float]:
+            written = math.inf
+            with suppress(OSError):
+                written = files[name].stat().st_mtime
+            return not self.analytics[name].last_good, written
+
+        # Those that were there first keep their files, and the names of their `http` feeds.
+        self._refused, self.drafts, shelf, earlier = {}, {}, self.shelf, list[Keeper]()
+        for name in sorted(files, key=seniority):
+            keeper = self.analytics[name]
             try:
-                version = Version(Draft(YamlFile(files[name]), shelf, environment), secrets)
-                self._check_addresses(version)
-                keeper.propose(version)
+                self.drafts[name] = Draft(YamlFile(files[name]), shelf, environment)
+                version = Version(self.drafts[name], secrets)
+                self._check_addresses(version, earlier)
+                self._propose(keeper, version)
             except WakelineError as error:
                 keeper.propose(error)
             except Exception as error:
                 keeper.propose(ConfigError(unexpected(error)))
-            self.analytics[name] = keeper
-        self.analytics = dict(sorted(self.analytics.items()))
-        for keeper in before.values():
-            keeper.stop()
-        self.leaving |= before
+            earlier.append(keeper)
+        self.reconsider()
+
+    def reconsider(self) -> None:
+        """Take the versions that were refused for a file which the other has let go of since."""
+        for name, version in list(self._refused.items()):
+            with suppress(ConfigError):
+                self._propose(self.analytics[name], version)
+
+    def check_files(self, draft: Draft) -> None:
+        """Refuses an analytic that would write a file of another."""
+        own = written_files(draft)
+        for name, other in self.analytics.items():
+            if name != draft.file.path.stem:
+                check_apart(draft.file, own, name, other.written_files)
+
+    def keep_last_good(self) -> None:
+        """On disk."""
+        inputs: dict[Kind, dict[str, InputItem]] = {"feeds": self.feeds, "sources": self.sources}
+        for kind, items in inputs.items():
+            for item in items.values():
+                if item.checked:
+                    self._last_good.keep(kind, Draft(item.checked.file, environment={}))
+            self._last_good.keep_only(kind, items)
+        for name, keeper in self.analytics.items():
+            if keeper.last_good:
+                self._last_good.keep("analytics", keeper.last_good.draft)
+                self.unusable.pop(name, None)
+        having = {n for n, each in self.analytics.items() if each.last_good or n in self.unusable}
+        self._last_good.keep_only("analytics", having)
+
+    def _propose(self, keeper: Keeper, version: Version) -> None:
+        self._refused[keeper.name] = version
+        self.check_files(version.draft)
+        del self._refused[keeper.name]
+        keeper.propose(version)
+        # One that is stopped and has moved on must not fall back into these files.
+        for other in self.analytics.values():
+            theirs = other.last_good.written_files if other.last_good else ()
+            if other is not keeper and any(
+                each.collides_with(own) for each in theirs for own in version.written_files
+            ):
+                other.last_good = None
+
+    def _recalled(
+        self, path: Path, environment: Mapping[str, str], secrets: Mapping[str, str]
+    ) -> Keeper:
+        keeper = self._make_keeper(path.stem)
+        self.unusable.pop(path.stem, None)
+        if kept := self._last_good.read("analytics", path, environment):
+            try:
+                keeper.last_good = Version(kept, secrets)
+            except WakelineError:
+                self.unusable[path.stem] = kept
+        return keeper
 
     def _inputs(
         self, kind: Kind, before: Mapping[str, InputItem], environment: Mapping[str, str]
@@ -89,14 +158,16 @@ class Items:
             item = items[name] = before.get(name) or InputItem(kind)
             known = item.problem
             item.read(path, environment)
+            if not item.checked and (kept := self._last_good.read(kind, path, environment)):
+                item.fall_back_on(kept)
             if item.error and item.problem != known:
                 log.error("%s", item.error)
         return items
 
-    def _check_addresses(self, version: Version) -> None:
+    def _check_addresses(self, version: Version, others: list[Keeper]) -> None:
         """Only one feed can be at /ingest/NAME."""
         taken = dict.fromkeys(self.feeds, "The workspace")
-        for other in self.analytics.values():
+        for other in others:
             for each in other.versions:
                 taken |= dict.fromkeys(each.pushed, f"The analytic '{other.name}'")
         for name in version.pushed & taken.keys():

@@ -80,7 +80,7 @@ def _analytic(supervisor: Supervisor, keeper: Keeper) -> ItemStatus:
 
 def _state(keeper: Keeper) -> State:
     version = keeper.in_force
-    if keeper.run or (keeper.live and keeper.live.process.progress and not keeper.is_stopped):
+    if keeper.run or (keeper.live and keeper.live.started and not keeper.is_stopped):
         return "running"
     if keeper.is_stopped:
         return "stopped"

@@ -11,6 +11,7 @@ from wakeline.core.connector import Feed, Recording
 from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
 from wakeline.core.units import wall_time
+from wakeline.workspace.broken_feeds import BrokenFeeds
 from wakeline.workspace.chores import Chores
 from wakeline.workspace.hosting.feeds import Feeds, Wish
 from wakeline.workspace.items import Items
@@ -39,10 +40,12 @@ class Supervisor:
         self.feeds = Feeds(root / STATE / "feeds", self._wake_readers)
         self.scheduler = Scheduler(runs, self._launch, clock)
         self.items = Items(root, self._new_keeper)
+        self.broken_feeds = BrokenFeeds()
         # By feed, the analytics that read it now.
         self._reading: dict[str, list[Keeper]] = {}
         self._schedules: dict[str, object] = {}
         self._arranged_for: object = None
+        self._has_kept = True
         self._trim_at = self._rate_at = 0.0
 
     def read_files(self, environment: Mapping[str, str], secrets: Mapping[str, str]) -> None:
@@ -67,11 +70,15 @@ class Supervisor:
                     if keeper.live and key in self.items.feeds:
                         keeper.live.process.stop_reading()
         self.feeds.arrange(wishes)
+        self.broken_feeds = BrokenFeeds.among(self.items, self.feeds)
         for keeper in keepers:
             if not keeper.is_stopped:
                 keeper.place_readers()
             self._schedule(keeper)
+        started = {keeper.name for keeper in keepers if not keeper.is_stopped}
         for key, feed in self.feeds.hosted.items():
+            # Rows wait for these, whether or not their processes are up.
+            feed.reading = started
             for name in list(feed.readers.places):
                 reader = self.items.analytics.get(name)
                 if reader and reader.latest and not reader.uses(key):
@@ -80,6 +87,7 @@ class Supervisor:
             has_lost = isinstance(feed.feed, HttpFeed) and self.feeds.pushed[feed.name] is not feed
             feed.switch(on=wishes[key].is_on and not has_lost)
         self._arranged_for = self._versions()
+        self._keep_last_good()
 
     def tend(self) -> None:
         items = self.items
@@ -88,6 +96,7 @@ class Supervisor:
                 keeper.tend()
         items.leaving = {name: keeper for name, keeper in items.leaving.items() if keeper.attempts}
         self._note_who_reads()
+        items.reconsider()
         if self._versions() != self._arranged_for:
             with self._chores.apart(self.arrange):
                 self.arrange()
@@ -96,10 +105,19 @@ class Supervisor:
         self._look_after_logs()
 
     def _new_keeper(self, name: str) -> Keeper:
-        return Keeper(name, self.feeds, self.scheduler, self._changed)
+        keeper = Keeper(name, self.feeds, self.scheduler, self._changed)
+        keeper.is_stopped = self._switches.is_stopped("analytics", name)
+        return keeper
+
+    def _keep_last_good(self) -> None:
+        self._has_kept = False
+        with self._chores.apart(self.items):
+            self.items.keep_last_good()
+            self._has_kept = True
 
     def _versions(self) -> object:
-        return [(each.versions, each.in_force) for each in self.items.analytics.values()]
+        keepers = self.items.analytics.values()
+        return [(each.versions, each.in_force, each.last_good) for each in keepers]
 
     def _wishes(self) -> dict[str, Wish]:
         needs: dict[str, list[Set[Key]]] = defaultdict(list)
@@ -142,8 +160,6 @@ class Supervisor:
             for key in keeper.live.version.hosted.values() if keeper.live else ():
                 reading[key].append(keeper)
         self._reading = dict(reading)
-        for key, feed in self.feeds.hosted.items():
-            feed.reading = {keeper.name for keeper in reading[key]}
 
     def _wake_readers(self, key: str) -> None:
         for keeper in self._reading.get(key, ()):
@@ -163,6 +179,6 @@ class Supervisor:
             for key, feed in self.feeds.hosted.items():
                 with self._chores.apart(("feeds", key)):
                     feed.trim(wall_time(), started)
-            if self.feeds.problems:
+            if self.feeds.problems or not self._has_kept:
                 # The disk may have room again, or a file may have been mended.
                 self._arranged_for = None

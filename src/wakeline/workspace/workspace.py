@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.connectors.file.local import Stamps
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
 from wakeline.core.errors import ConfigError, RunError, suggest
@@ -25,7 +26,6 @@ from wakeline.store.layers import Layers
 from wakeline.workspace.chores import Chores
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
-from wakeline.workspace.items import Stamps, stamps_of
 from wakeline.workspace.keeping.keeper import Keeper
 from wakeline.workspace.keeping.messages import LoadAgain, Tapped
 from wakeline.workspace.keeping.runs import Run, RunHistory
@@ -114,6 +114,11 @@ class Workspace:
         with self._lock:
             return Draft(file, self._items.shelf, self.environment())
 
+    def check_files(self, draft: Draft) -> None:
+        """Refuses an analytic that would write a file of another."""
+        with self._lock:
+            self._items.check_files(draft)
+
     def statuses(self) -> list[ItemStatus]:
         with self._lock:
             return [self.status(kind, name) for kind in KINDS for name in self._items.names(kind)]
@@ -193,8 +198,15 @@ class Workspace:
         if hosted and isinstance(feed, HttpFeed):
             return feed, hosted.inbox
         # A sender should try a broken feed again, as it does a stopped one.
-        is_broken = name in self._items.feeds and name not in self._feeds.hosted
-        return (HttpFeed(), None) if is_broken else None
+        broken = self._supervisor.broken_feeds
+        if feed := broken.known.get(name):
+            return feed, None
+        return (HttpFeed(), None) if broken.may_include(name) else None
+
+    def is_unknowable(self, name: str) -> bool:
+        """Whether /ingest/NAME may be a feed in a file that has never been valid, so that nobody
+        can tell which token is right. It never blocks."""
+        return name not in self._feeds.pushed and self._supervisor.broken_feeds.may_include(name)
 
     def feed(self, name: str) -> HostedFeed | None:
         """One of the workspace's, or as ANALYTIC/NAME an analytic's own."""
@@ -250,7 +262,7 @@ class Workspace:
     def _tend(self) -> None:
         self._changed.clear()
         # A file that is still being written is left alone until it has been still for a moment.
-        before, self._seen = self._seen, stamps_of(self.root)
+        before, self._seen = self._seen, self._items.look()
         with self._lock:
             if step := self._clock.review(self.alarms):
                 self._follow_clock(step)

@@ -1,11 +1,36 @@
 """Finding the files that a local path or glob names."""
 
 import glob
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from wakeline.connectors.file.side_files import without_side_files
+from wakeline.connectors.file.side_files import READ_WITH_SHP, side_names, without_side_files
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.core.location import Location
+
+# Of each file that is there, what changes when it is written or replaced.
+Stamps = dict[Path, tuple[int, int, int]]
+
+
+def stamps_of(paths: Iterable[Path]) -> Stamps:
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            found = path.stat()
+            # Unlike the time of modification, a copy cannot take this time along.
+            stamps[path] = found.st_ctime_ns, found.st_size, found.st_ino
+    return stamps
+
+
+def stamps_at(location: Location) -> Stamps:
+    """Of all the local files that are read for a path or glob."""
+    if location.scheme is None:
+        with suppress(ConfigError, OSError):
+            files = local_files(location)
+            sides = [f.with_name(n) for f in files for n in side_names(f.name, READ_WITH_SHP)]
+            return stamps_of([*files, *sides])
+    return {}
 
 
 def local_files(location: Location) -> list[Path]:

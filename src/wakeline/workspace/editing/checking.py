@@ -95,6 +95,10 @@ class _Checker:
     def check_analytic(self) -> None:
         """The whole first. Then what is left without each broken part, for its fields."""
         is_whole = not self.found.problems
+        try:
+            self._workspace.check_files(self._proposal.draft(self._proposal.data))
+        except WakelineError as error:
+            self._note(error)
         while (data := self._proposal.data if is_whole else self._remains()) is not None:
             try:
                 return self._build(data)

@@ -16,6 +16,7 @@ from wakeline.workspace.keeping.process import Process
 from wakeline.workspace.keeping.runs import Run
 from wakeline.workspace.keeping.scheduler import Scheduler
 from wakeline.workspace.keeping.version import Version
+from wakeline.workspace.keeping.written_files import WrittenFile
 from wakeline.workspace.status import Problem
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Attempt:
     process: Process
     life: str | None
     began: float = field(default_factory=time.monotonic)
+    # When it was first seen to have taken up its saved state.
+    started: float | None = None
 
     @property
     def lasted_s(self) -> float:
@@ -48,6 +51,8 @@ class Keeper:
         self.latest: Version | None = None
         self.file_problem: Problem | None = None
         self.sound: Version | None = None
+        # The same through stops and restarts. It becomes `sound` only if the latest does not work.
+        self.last_good: Version | None = None
         self.is_stopped = False
         self.restarts = 0
         # Why its process last ended, until the next has lasted.
@@ -75,8 +80,20 @@ class Keeper:
     def attempts(self) -> list[Attempt]:
         return [each for each in (self.trial, self.live, self.run) if each]
 
+    @property
+    def possible_versions(self) -> list[Version]:
+        """`versions`, and the one that it may yet fall back on."""
+        has_moved_on = self.is_stopped and self.latest
+        return [*self.versions, *([self.last_good] if self.last_good and not has_moved_on else [])]
+
+    @property
+    def written_files(self) -> list[WrittenFile]:
+        """Those that it writes, or may as soon as a version starts."""
+        versions = {*self.possible_versions, *(each.version for each in self.attempts)}
+        return [file for version in versions for file in version.written_files]
+
     def uses(self, feed: str) -> bool:
-        return any(feed in each.hosted.values() for each in self.versions)
+        return any(feed in each.hosted.values() for each in self.possible_versions)
 
     def propose(self, version: Version | WakelineError) -> None:
         # The version before may have come too lately to have been tended.
@@ -87,19 +104,21 @@ class Keeper:
             if problem != self.file_problem:
                 log.error("[%s] %s", self.name, version)
             self.latest, self.file_problem = None, problem
-            return
-        self.file_problem = None
-        if not version.is_like(self.latest):
-            self.latest = self.sound if version.is_like(self.sound) else version
+        else:
+            self.file_problem = None
+            if not version.is_like(self.latest):
+                self.latest = self.sound if version.is_like(self.sound) else version
+        self._recall()
 
     def start(self) -> None:
         self.is_stopped = False
+        self._recall()
         for version in self.versions:
             version.try_now()
 
     def start_anew(self) -> None:
         """From each feed's end, which what ran so far must not pass."""
-        self.sound = None
+        self.sound, self.last_good = None, None
         if self.trial:
             self.trial.process.stop()
         if self.live:
@@ -135,8 +154,26 @@ class Keeper:
         self._tend_run()
         self._tend_live()
         self._tend_trial()
+        self._recall()
+        for each in {*self.versions}:
+            each.look_for_mended_files()
         if not (self.trial or self.is_stopped) and (version := self._to_try()):
             self.trial = self._spawn(version, None)
+
+    def _recall(self) -> None:
+        """After a stop or a restart, fall back on the last good version if there is need."""
+        kept, latest = self.last_good, self.latest
+        if self.sound or self.is_stopped or not kept or kept.is_like(latest):
+            return
+        is_slow = self.trial and self.trial.lasted_s > TRIAL_PATIENCE_S
+        # A batch version is tried only if there is one to fall back on.
+        is_needed = not latest or not latest.definition.is_live or latest.problem or is_slow
+        if is_needed and (kept.definition.is_live or kept.definition.schedule):
+            self.sound = kept
+            kept.try_now()
+
+    def _trust(self, version: Version) -> None:
+        self.sound = self.last_good = version
 
     def _to_try(self) -> Version | None:
         latest, settled = self.latest, self.live.version if self.live else None
@@ -152,7 +189,7 @@ class Keeper:
         before = self.sound.definition if self.sound else None
         can_fall_back = self.live or (before and (before.is_live or before.schedule))
         if self.latest and not self.latest.definition.is_live and not can_fall_back:
-            self.sound = self.latest
+            self._trust(self.latest)
 
     @property
     def _fallback(self) -> Version | None:
@@ -178,8 +215,9 @@ class Keeper:
                 if feed := self._feeds.hosted.get(version.hosted[name]):
                     feed.readers.advance(self.name, mark)
         if process.progress and not process.was_stopped:
-            self.sound = version
+            self._trust(version)
             version.problem, version.is_invalid = None, False
+            live.started = live.started or time.monotonic()
         if not ended:
             return
         self.live = None
@@ -207,7 +245,8 @@ class Keeper:
             if version.definition.is_live or ended.is_invalid:
                 self._failed(trial, ended)
                 return
-            self.sound, version.problem, version.is_invalid = version, None, False
+            self._trust(version)
+            version.problem, version.is_invalid = None, False
             if self.live:
                 self.live.process.stop()
         elif version not in (self.latest, self.sound):
@@ -248,6 +287,7 @@ class Keeper:
         attempt.version.failed(problem, is_invalid=ended.is_invalid, lasted_s=attempt.lasted_s)
 
     def _spawn(self, version: Version, run: Run | None) -> Attempt:
+        version.note_files()
         names = version.hosted
         logs = {name: self._feeds.path_of(key) for name, key in names.items()}
         unread = {name for name, start in self._starts(version).items() if not start.mark.entry}

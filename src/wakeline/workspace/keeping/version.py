@@ -9,13 +9,16 @@ from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.connectors.file.local import Stamps, stamps_at
 from wakeline.core.connector import Recording
 from wakeline.core.folders import Kind
+from wakeline.core.location import Location
+from wakeline.workspace.keeping.written_files import written_files
 from wakeline.workspace.status import Problem
 
 FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 60.0
-# A file that it reads may yet be mended, which no edit of the analytic would show.
+# What it reads from elsewhere may yet be mended, which no file here would show.
 _PAUSE_WHEN_INVALID_S = 120.0
 
 
@@ -35,6 +38,13 @@ class Version:
         }
         # The order of keys counts, and comments do not.
         self._substance = repr([file.data for file in files]), used
+
+        self.written_files = written_files(draft)
+        parts = (*definition.inputs.values(), *definition.steps.values())
+        self._reads = [v for each in parts for _, v in each if isinstance(v, Location)]
+        # Of those files, at the last try and at the last look.
+        self._tried_with: list[Stamps] = []
+        self._seen: list[Stamps] = []
 
         self.problem: Problem | None = None
         self.is_invalid = self.has_ended = False
@@ -71,6 +81,17 @@ class Version:
 
     def try_now(self) -> None:
         self._pause, self._due_at, self.has_ended = FIRST_PAUSE_S, 0.0, False
+
+    def note_files(self) -> None:
+        """As a try begins."""
+        self._tried_with = self._seen = list(map(stamps_at, self._reads))
+
+    def look_for_mended_files(self) -> None:
+        """After a failure, it is tried again once a file that it reads has changed and is still."""
+        if self.problem and not self.is_due:
+            before, self._seen = self._seen, list(map(stamps_at, self._reads))
+            if before == self._seen != self._tried_with:
+                self._due_at = 0.0
 
     def failed(self, problem: Problem, *, is_invalid: bool, lasted_s: float) -> None:
         self.problem, self.is_invalid = problem, is_invalid
