@@ -44,8 +44,8 @@ class Alarm:
 class Alarms:
     """Any thread may report at any time. Only a change reaches the log and the listeners."""
 
-    def __init__(self) -> None:
-        self._lock = Lock()
+    def __init__(self, *, is_logged: bool = True) -> None:
+        self._lock, self._is_logged = Lock(), is_logged
         # A full disk is one alarm, however many parts cannot write.
         self._out_of_room: set[str] = set()
         self.active: dict[tuple[Trouble, str], Alarm] = {}
@@ -59,7 +59,6 @@ class Alarms:
                 item = ""
             if (trouble, item) not in self.active:
                 alarm = self.active[trouble, item] = Alarm(trouble, item, cause, wall_time())
-                log.error("%s: %s", _title(alarm), cause)
                 self._tell(alarm, True)
 
     def end(self, trouble: Trouble, item: str) -> None:
@@ -70,7 +69,6 @@ class Alarms:
                     return
                 item = ""
             if alarm := self.active.pop((trouble, item), None):
-                log.info("Recovered from %s.", _title(alarm))
                 self._tell(alarm, False)
 
     def keep(self, kinds: Collection[Trouble], found: Troubles) -> None:
@@ -82,6 +80,10 @@ class Alarms:
                 self.end(trouble, item)
 
     def _tell(self, alarm: Alarm, has_started: bool) -> None:
+        if self._is_logged and has_started:
+            log.error("%s: %s", _title(alarm), alarm.cause)
+        elif self._is_logged:
+            log.info("Recovered from %s.", _title(alarm))
         for listener in self.listeners:
             listener(alarm, has_started)
 

@@ -110,6 +110,20 @@ class Items:
             if name != draft.file.path.stem:
                 check_apart(draft.file, own, name, other.written_files)
 
+    def alarm_outputs(self, name: str) -> tuple[Draft | None, set[str]]:
+        """The version whose outputs get an analytic's alarms, and those of them that must not."""
+        keeper = self.analytics[name]
+        running = keeper.live.version if keeper.live else keeper.sound
+        if version := running or keeper.last_good or keeper.latest:
+            return version.draft, set()
+        if not (draft := self.unusable.get(name) or self.drafts.get(name)):
+            return None, set()
+        # It was never checked as a whole, so a file that it names may be another's, or an input.
+        key = keeper.file_problem.key if keeper.file_problem else []
+        theirs = [file for other in self.analytics.values() for file in other.written_files]
+        taken = {f.output for f in written_files(draft) if any(map(f.collides_with, theirs))}
+        return draft, taken | {str(each) for each in key[1:2] if key[0] == "outputs"}
+
     def keep_last_good(self) -> None:
         """On disk."""
         inputs: dict[Kind, dict[str, InputItem]] = {"feeds": self.feeds, "sources": self.sources}

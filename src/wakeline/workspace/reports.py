@@ -51,6 +51,13 @@ def _analytic(supervisor: Supervisor, keeper: Keeper) -> ItemStatus:
         problem=keeper.file_problem or (latest.problem if latest else None),
         restarts=keeper.restarts,
     )
+    if watch := supervisor.watches.get(name):
+        # Those of the server are shown once, and not with each analytic.
+        active = list(watch.alarms.active.items())
+        status.alarms = AlarmStatus.of_all(
+            a for key, a in active if key not in supervisor.alarms.active
+        )
+        status.outputs = watch.left_over | watch.outputs.statuses
     if version is None:
         return status
     definition, hosted = version.definition, supervisor.feeds.hosted
@@ -71,7 +78,7 @@ def _analytic(supervisor: Supervisor, keeper: Keeper) -> ItemStatus:
         status.warnings += attempt.process.warnings
     if live and (progress := live.process.progress):
         status.counts, status.steps = progress.counts, progress.steps
-        status.outputs, status.alarms = progress.outputs, AlarmStatus.of_all(progress.alarms)
+        status.outputs = progress.outputs | status.outputs
         if progress.now is not None:
             behind_s = (wall_time() - progress.now) / SECOND
             status.lag_s = behind_s if behind_s > _REPORTING_S else 0

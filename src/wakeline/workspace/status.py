@@ -1,8 +1,8 @@
 """What a workspace tells of its items."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -90,6 +90,11 @@ class OutputStatus(Report):
     refused: int = 0
     cause: str | None = None
     """Why rows are not being delivered."""
+
+    @classmethod
+    def of(cls, health: Mapping[str, Any], rows: int, rate: float = 0) -> Self:
+        queued, refused, cause = (health[n] for n in ("queued", "undelivered", "last_error"))
+        return cls(rows=rows, rate=rate, queued=queued, refused=refused, cause=cause)
 
 
 class CountsStatus(Report):

@@ -3,6 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from wakeline.connectors.http import HttpFeed
@@ -11,6 +14,7 @@ from wakeline.core.connector import Feed, Recording
 from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
 from wakeline.core.units import wall_time
+from wakeline.store.checkpoints import state_folder
 from wakeline.workspace.broken_feeds import BrokenFeeds
 from wakeline.workspace.chores import Chores
 from wakeline.workspace.hosting.feeds import Feeds, Wish
@@ -18,6 +22,7 @@ from wakeline.workspace.items import Items
 from wakeline.workspace.keeping.keeper import Keeper
 from wakeline.workspace.keeping.runs import RunHistory
 from wakeline.workspace.keeping.scheduler import Scheduler
+from wakeline.workspace.keeping.watch import Watch
 from wakeline.workspace.switches import Switches
 
 TRIM_EVERY_S = 5.0
@@ -33,10 +38,13 @@ class Supervisor:
         alarms: Alarms,
         clock: Callable[[], int],
         changed: Callable[[], None],
+        scrub: Callable[[str, str], str],
     ) -> None:
-        """`changed` is called, from any thread, when it is worth tending at once."""
+        """`changed` is called, from any thread, when it is worth tending at once. `scrub` takes
+        an analytic's name and a message, and leaves out its credentials."""
         self._switches, self._changed, self._chores = switches, changed, Chores()
-        self.alarms = alarms
+        self.alarms, self._root, self._runs, self._scrub = alarms, root, runs, scrub
+        self.watches: dict[str, Watch] = {}
         self.feeds = Feeds(root / STATE / "feeds", self._wake_readers)
         self.scheduler = Scheduler(runs, self._launch, clock)
         self.items = Items(root, self._new_keeper)
@@ -102,7 +110,37 @@ class Supervisor:
                 self.arrange()
         with self._chores.apart(self.scheduler):
             self.scheduler.tick()
+        self.watch()
         self._look_after_logs()
+
+    def watch(self) -> None:
+        """Bring each analytic's alarms up to date, and have them sent."""
+        for name in self.watches.keys() - self.items.analytics.keys():
+            # Its file is gone, which ends its alarms.
+            with self._chores.apart(("alarms", name)), closing(self.watches[name].outputs):
+                self.watches.pop(name).look(())
+        for name, keeper in self.items.analytics.items():
+            with self._chores.apart(("alarms", name)):
+                if not (watch := self.watches.get(name)) or watch.keeper is not keeper:
+                    watch = self._new_watch(keeper)
+                watch.outputs.use(*self.items.alarm_outputs(name))
+                watch.look(self.alarms.active.values())
+                watch.outputs.tend()
+
+    def close(self) -> None:
+        """The alarms that are on stay so, for the next start."""
+        with ThreadPoolExecutor() as threads:
+            for watch in self.watches.values():
+                threads.submit(watch.outputs.close)
+
+    def _new_watch(self, keeper: Keeper) -> Watch:
+        name = keeper.name
+        if before := self.watches.get(name):
+            before.outputs.close()
+        folder = state_folder(self._root / "analytics" / f"{name}.yaml", None)
+        scrub = partial(self._scrub, name)
+        self.watches[name] = Watch(keeper, folder, self.feeds, self._runs, scrub)
+        return self.watches[name]
 
     def _new_keeper(self, name: str) -> Keeper:
         keeper = Keeper(name, self.feeds, self.scheduler, self._changed)

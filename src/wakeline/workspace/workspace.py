@@ -57,7 +57,13 @@ class Workspace:
             self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
             self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
             self._supervisor = Supervisor(
-                self.root, self._switches, self.runs, self.alarms, clock, self._changed.set
+                self.root,
+                self._switches,
+                self.runs,
+                self.alarms,
+                clock,
+                self._changed.set,
+                self._scrub,
             )
             self._items, self._feeds = self._supervisor.items, self._supervisor.feeds
             self._held = held.pop_all()
@@ -75,6 +81,8 @@ class Workspace:
 
     def start(self) -> None:
         self.reload()
+        with self._lock:
+            self._supervisor.watch()
         chores = (
             (self._tend, self._changed, _TEND_EVERY_S),
             (lambda: self.layers.maintain(wall_time()), self._closing, _MAINTAIN_EVERY_S),
@@ -96,6 +104,7 @@ class Workspace:
             for keeper in keepers:
                 with self._chores.apart(keeper.name):
                     keeper.wait()
+            self._supervisor.close()
             self._feeds.arrange({})
             self.layers.close()
 
@@ -187,6 +196,7 @@ class Workspace:
             elif kind == "analytics":
                 if keeper := self._items.leaving.pop(name, None):
                     keeper.wait()
+                self._supervisor.watch()
                 self._feeds.forget_reader(name)
                 self.runs.forget(name)
                 shutil.rmtree(self.state_folder(name), ignore_errors=True)
@@ -244,6 +254,15 @@ class Workspace:
                     if ("sources", name) in version.definition.borrowed and not keeper.live:
                         version.try_now()
         self._changed.set()
+
+    def _scrub(self, analytic: str, text: str) -> str:
+        """An analytic's trouble may quote its own file, or that of a feed or source."""
+        from wakeline.workspace.editing.scrubbing import scrubber
+
+        for kind in KINDS:
+            for name in [analytic] if kind == "analytics" else self._items.names(kind):
+                text = scrubber(self, kind, name)(text)
+        return text
 
     def _file_of(self, analytic: str) -> Path:
         return self.root / "analytics" / f"{analytic}.yaml"

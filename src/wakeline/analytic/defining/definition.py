@@ -110,7 +110,9 @@ class Definition:
     def catches_up_from(self) -> int | None:
         """The first missed run whose `period` this one covers too. Where outputs only hold the
         latest result, none: a week's report must not turn into a fortnight's."""
-        adds_up = any(output.adds_up for output in self.outputs.values())
+        adds_up = any(
+            each.adds_up for each in self.outputs.values() if not self.is_for_alarms(each)
+        )
         return first_missed(self.schedule, self.occasion) if adds_up else None
 
     @cached_property
@@ -126,6 +128,9 @@ class Definition:
             for name, source in self.sources.items()
             if source.period
         }
+
+    def is_for_alarms(self, output: Output) -> bool:
+        return output.from_ == "alarms" and "alarms" not in {*self.inputs, *self.steps}
 
     def key_of(self, name: str) -> tuple[str, str]:
         """Where an input or step is written."""

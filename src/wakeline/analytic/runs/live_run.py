@@ -102,13 +102,17 @@ class Running:
             catch_up_with_clock(store)
         self._setup, self._plan, self._lent = setup, plan, lent or Lent()
         self.alarms, self.wake = Alarms(), Event()
+        # When the step in hand began, by the monotonic clock.
+        self.stepping_since: float | None = None
         outputs = {**setup.outputs, REJECTED: RejectedOutput(rows=setup.rejected)}
         self.outbox = stack.enter_context(
             closing(
                 Outbox(outputs, store, setup.folder, self.alarms, setup.definition.variables.mask)
             )
         )
-        definition, alarmed = setup.definition, plan.wiring.alarm_outputs
+        # A server sends to the outputs for alarms itself, and so does not hand them over.
+        definition = setup.definition
+        alarmed = [name for name in plan.wiring.alarm_outputs if name in outputs]
         self.outbox.route_alarms(alarmed, definition.name)
         # Nothing else would end the restored alarms of items that an edit has removed.
         refreshed = [name for name, each in definition.sources.items() if each.refresh]
@@ -162,6 +166,7 @@ class Running:
             _start_numba()
         while not stop.is_set():
             self.wake.clear()
+            self.stepping_since = time.monotonic()
             try:
                 # A recording can wait for its outputs.
                 must_wait = not self._inflow.is_real_time and self.outbox.is_behind
@@ -182,6 +187,7 @@ class Running:
                 break
             if not is_busy:
                 self.wake.wait(_IDLE_WAIT_S)
+        self.stepping_since = None
 
     def finish(self, stop: Event) -> Counts:
         self.live.save_clock()

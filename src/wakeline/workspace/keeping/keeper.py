@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from wakeline.core.alarms import Alarm
 from wakeline.core.errors import RunError, WakelineError
 from wakeline.workspace.hosting.feed_rejects import hand_back_copies
 from wakeline.workspace.hosting.feeds import Feeds
@@ -13,7 +14,7 @@ from wakeline.workspace.hosting.readers import Start
 from wakeline.workspace.keeping import messages
 from wakeline.workspace.keeping.messages import Ended, Job
 from wakeline.workspace.keeping.process import Process
-from wakeline.workspace.keeping.runs import Run
+from wakeline.workspace.keeping.runs import STOPPED, Run
 from wakeline.workspace.keeping.scheduler import Scheduler
 from wakeline.workspace.keeping.version import Version
 from wakeline.workspace.keeping.written_files import WrittenFile
@@ -62,6 +63,8 @@ class Keeper:
         self.run: Attempt | None = None
         # See `Switches.life_of`.
         self.life: str | None = None
+        # Its next process goes on with these, until it has seen the outputs recover.
+        self.output_alarms: list[Alarm] = []
 
     @property
     def in_force(self) -> Version | None:
@@ -200,10 +203,12 @@ class Keeper:
 
     def _tend_run(self) -> None:
         if self.run and (ended := self.run.process.ended):
-            self._scheduler.finished(self.name, ended.counts, ended.problem)
+            was_stopped = ended.problem and self.run.process.was_stopped
+            problem = Problem(message=STOPPED) if was_stopped else ended.problem
+            self._scheduler.finished(self.name, ended.counts, problem)
             self.run = None
-            if ended.problem:
-                log.error("[%s] The run failed: %s", self.name, ended.problem)
+            if problem:
+                log.error("[%s] The run failed: %s", self.name, problem)
 
     def _tend_live(self) -> None:
         if not (live := self.live):
@@ -273,7 +278,7 @@ class Keeper:
         starts = self._starts(trial.version)
         if starts.keys() == trial.version.hosted.keys():
             self.trial, self.live = None, trial
-            trial.process.tell(messages.Go(starts))
+            trial.process.tell(messages.Go(starts, self.output_alarms))
 
     def _starts(self, version: Version) -> dict[str, Start]:
         feeds = {name: self._feeds.hosted.get(key) for name, key in version.hosted.items()}

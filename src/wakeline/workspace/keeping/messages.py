@@ -33,6 +33,8 @@ class Job:
 @dataclass(frozen=True)
 class Go:
     starts: Mapping[str, Start]
+    # Those of its outputs that an earlier process raised.
+    alarms: Sequence[Alarm]
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Progress:
     done: Mapping[str, Mark]
     # The analytic's clock, if that is the wall's.
     now: int | None
+    # How long the step in hand has taken.
+    idle_s: float
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Process:
         self._news, self._resend, self._changed = news, resend, changed
         self.is_prepared = False
         self.progress: Progress | None = None
+        self._heard_at = time.monotonic()
         self.warnings = deque[str](maxlen=_WARNINGS_KEPT)
         # Set once the process is gone.
         self.ended: Ended | None = None
@@ -58,6 +59,15 @@ class Process:
     @property
     def was_stopped(self) -> bool:
         return self._kill_at is not None
+
+    @property
+    def idle_s(self) -> float:
+        """For how long no step is known to have ended."""
+        return time.monotonic() - self._heard_at + (self.progress.idle_s if self.progress else 0)
+
+    @property
+    def last_warning(self) -> str | None:
+        return self.warnings[-1] if self.warnings else None
 
     def tell(self, order: Order) -> None:
         self._orders.append(order)
@@ -132,8 +142,8 @@ class Process:
             case messages.Stopping():
                 self._is_stopping.set()
             case Progress():
-                before, self.progress = self.progress, reply
-                if before is None:
+                before, self.progress, self._heard_at = self.progress, reply, time.monotonic()
+                if before is None or before.alarms != reply.alarms:
                     self._changed()
             case messages.Warned(text=text) if text not in self.warnings:
                 self.warnings.append(text)

@@ -11,6 +11,9 @@ FORMAT_VERSION = 1
 RUNS_FILE = "runs.sqlite"
 # For each analytic. Skips have room of their own, so that they push out no run that happened.
 MOST_RUNS = 1_000
+# Why a run failed through no fault of its own.
+CUT_OFF = "The server ended during this run."
+STOPPED = "It was stopped."
 
 _TABLES = (
     "TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY AUTOINCREMENT,"
@@ -66,6 +69,14 @@ class RunHistory:
     def successes(self, analytic: str, limit: int) -> Runs:
         return self._select("analytic = ? AND state = 'succeeded'", analytic, limit=limit)
 
+    def last_finished(self, analytic: str) -> Run | None:
+        """The newest that succeeded or failed by itself."""
+        where = (
+            "analytic = ? AND (state = 'succeeded' OR state = 'failed'"
+            " AND json_extract(json, '$.problem.message') NOT IN (?, ?))"
+        )
+        return next(iter(self._select(where, analytic, CUT_OFF, STOPPED, limit=1)), None)
+
     def unfinished(self) -> Runs:
         return self._select("state = ?", "running", limit=-1)
 
@@ -100,7 +111,7 @@ class RunHistory:
             self._database.run("DELETE FROM runs WHERE analytic = ?", analytic)
             self.drop_schedule(analytic)
 
-    def _select(self, where: str, value: str, *, limit: int) -> Runs:
+    def _select(self, where: str, *values: str, limit: int) -> Runs:
         query = f"SELECT id, json FROM runs WHERE {where} ORDER BY id DESC LIMIT ?"
-        found = self._database.run(query, value, limit)
+        found = self._database.run(query, *values, limit)
         return [Run.model_validate_json(text).model_copy(update={"id": n}) for n, text in found]

@@ -48,6 +48,8 @@ class Version:
 
         self.problem: Problem | None = None
         self.is_invalid = self.has_ended = False
+        # In a row: with no process that lasted in between.
+        self.failures = 0
         self._pause, self._due_at = FIRST_PAUSE_S, 0.0
 
     def is_like(self, other: "Version | None") -> bool:
@@ -66,6 +68,11 @@ class Version:
         return names
 
     @property
+    def waits_for(self) -> set[str]:
+        """Those of `hosted` that give it no rows while stopped. It plays a replay for itself."""
+        return {n for n in self.hosted if not isinstance(self.definition.feeds[n], Recording)}
+
+    @property
     def pushed(self) -> set[str]:
         """Its own `http` feeds."""
         feeds = self.definition.feeds
@@ -80,7 +87,7 @@ class Version:
         return not self.has_ended and time.monotonic() >= self._due_at
 
     def try_now(self) -> None:
-        self._pause, self._due_at, self.has_ended = FIRST_PAUSE_S, 0.0, False
+        self._pause, self._due_at, self.has_ended, self.failures = FIRST_PAUSE_S, 0.0, False, 0
 
     def note_files(self) -> None:
         """As a try begins."""
@@ -96,7 +103,8 @@ class Version:
     def failed(self, problem: Problem, *, is_invalid: bool, lasted_s: float) -> None:
         self.problem, self.is_invalid = problem, is_invalid
         if lasted_s > LONGEST_PAUSE_S:
-            self._pause = FIRST_PAUSE_S
+            self._pause, self.failures = FIRST_PAUSE_S, 0
+        self.failures += not is_invalid
         self._due_at = time.monotonic() + (_PAUSE_WHEN_INVALID_S if is_invalid else self._pause)
         self._pause = min(self._pause * 2, LONGEST_PAUSE_S)
 

@@ -1,6 +1,7 @@
 """A live analytic whose feeds are the server's."""
 
 import json
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -20,7 +21,6 @@ from wakeline.analytic.runs.running import starting_outputs
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.runs.signals import stop_on_signal
 from wakeline.analytic.set_aside.rejected import RejectedRows
-from wakeline.core.alarms import Trouble
 from wakeline.core.connector import Recording
 from wakeline.core.errors import RunError, under
 from wakeline.core.schema import Schema
@@ -39,7 +39,6 @@ from wakeline.workspace.worker.lives import begin_life, is_outlived
 from wakeline.workspace.worker.meter import Meter
 
 _REPORT_EVERY_S = 1.0
-_FEED_TROUBLES: tuple[Trouble, ...] = ("feed_down", "key_field_gone")
 
 
 def run_live(link: Link, definition: Definition, reporter: Reporter) -> Counts:
@@ -50,12 +49,14 @@ def run_live(link: Link, definition: Definition, reporter: Reporter) -> Counts:
     go = link.wait_for_go()
     begin_life(folder, link.job.life)
     rejected = RejectedRows(folder, definition.variables.mask)
-    setup = Setup(definition, starting_outputs(definition), folder, False, rejected, reporter)
+    outputs = {n: o for n, o in starting_outputs(definition).items() if n in plan.wiring.outputs}
+    setup = Setup(definition, outputs, folder, False, rejected, reporter)
     with ExitStack() as stack:
         store = stack.enter_context(closing(Checkpoints(folder)))
         lent = _borrow(link, plan, go, store, stack)
         attendant = _Attendant(link, definition, store, lent)
         running = Running(setup, plan, store, stack, lent, attendant)
+        running.alarms.active |= {(a.trouble, a.item): a for a in go.alarms if a.item in outputs}
         with stop_on_signal() as stop:
             running.start()
             attendant.attend(running, stop, stack)
@@ -150,13 +151,7 @@ class _Attendant:
         for name, health in running.outbox.health.items():
             rows = counts.by_output[name]
             self._rates[name].note(rows)
-            outputs[name] = OutputStatus(
-                rows=rows,
-                rate=self._rates[name].a_second,
-                queued=health["queued"],
-                refused=health["undelivered"],
-                cause=health["last_error"],
-            )
+            outputs[name] = OutputStatus.of(health, rows, self._rates[name].a_second)
         del outputs[REJECTED]
         progress = messages.Progress(
             CountsStatus.of(counts),
@@ -165,6 +160,7 @@ class _Attendant:
             [replace(a, cause=mask(a.cause)) for a in list(running.alarms.active.values())],
             {name: stream.done for name, stream in self._streams.items()},
             running.live.now if self._is_real_time else None,
+            time.monotonic() - (running.stepping_since or time.monotonic()),
         )
         self._link.tell(progress)
 
@@ -178,7 +174,8 @@ class _Attendant:
         running = self._running
         match order:
             case messages.News():
-                self._hear(order)
+                for stream in self._streams.values():
+                    stream.down_times.look()
             case messages.LoadAgain(source=source) if source in self._definition.sources:
                 edited = order.edited if self._is_real_time else running.live.now
                 running.refresher.note_edit(source, edited)
@@ -188,17 +185,3 @@ class _Attendant:
                 self._stop.set()
                 self._link.tell(messages.Stopping())
         running.wake.set()
-
-    def _hear(self, news: messages.News) -> None:
-        """The feeds' alarms are the analytic's too, so that its outputs can tell of them."""
-        alarms = self._running.alarms
-        raised = {(alarm.trouble, alarm.item) for alarm in news.alarms}
-        for alarm in news.alarms:
-            alarms.start(alarm.trouble, alarm.item or "feeds", alarm.cause)
-        if ("disk_full", "") not in raised:
-            alarms.end("disk_full", "feeds")
-        for name, stream in self._streams.items():
-            stream.down_times.look()
-            for trouble in _FEED_TROUBLES:
-                if (trouble, name) not in raised and name not in news.down:
-                    alarms.end(trouble, name)
