@@ -57,7 +57,7 @@ class AlarmStatus(Report):
 
 
 class FeedStatus(Report):
-    """The counts are since the server started."""
+    """`accepted` is since the server started, and `rejected` in the life of the feed's log."""
 
     connection: str
     """`connected`, `connecting`, `down`, `log_full`, `disk_full`, `ended` or `stopped`."""

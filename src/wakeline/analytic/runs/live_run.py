@@ -204,6 +204,7 @@ class Running:
                 self.live.move_clock(step)
             self._clock.follow(step)
         self.alarms.keep(STEP_TROUBLES, self.live.troubles)
+        self._setup.rejected.review(self.alarms)
         # What finds no room in a feed's log stays where it is, for next time.
         with suppress(OverloadedError), self.outbox.take_resends() as resends:
             feeds: dict[str, LoggedStream | LentStream] = {**self._feeds, **self._lent.streams}
@@ -220,7 +221,7 @@ class Running:
             self.live.rebuild()
 
     def _status(self) -> JsonValue:
-        counts, mask = self.live.counts, self._setup.definition.variables.mask
+        counts, mask = self.live.totals, self._setup.definition.variables.mask
         alarms = [
             {
                 **asdict(each),

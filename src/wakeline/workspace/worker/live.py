@@ -147,7 +147,7 @@ class _Attendant:
 
     def report(self) -> None:
         running, mask = self._running, self._definition.variables.mask
-        counts, outputs = running.live.counts, {}
+        counts, outputs = running.live.totals, {}
         for name, health in running.outbox.health.items():
             rows = counts.by_output[name]
             self._rates[name].note(rows)
