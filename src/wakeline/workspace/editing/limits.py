@@ -73,7 +73,7 @@ def check_written(section: object, settings: Any) -> None:
             if not name.startswith(PREFIX):
                 message = f"Through the API, a variable's name must start with {PREFIX}."
                 raise ConfigError(message, *key, hint=_ON_DISK)
-            if section not in ("feeds", "sources", "outputs") or not _connects(section, key, text):
+            if section not in ("feeds", "sources", "outputs") or not _connects(key, text):
                 message = "Through the API, a variable may stand only in a connection's settings."
                 raise ConfigError(message, *key, hint="Those are its address and its credentials.")
 
@@ -103,14 +103,11 @@ def check_crs(component: Component) -> None:
         raise ConfigError(message, "crs", hint="Give its code, such as EPSG:25832.")
 
 
-def _connects(section: object, key: KeyPath, text: str) -> bool:
+def _connects(key: KeyPath, text: str) -> bool:
     # A secret can be set anew at any time, so it must never choose a local file.
     if key == ("path",):
         return Location(text).scheme in _REMOTE
-    # An output's `body` is a template, whose errors would quote it.
-    if key[:2] in _FILES_IN_TLS or (section == "outputs" and key == ("body",)):
-        return False
-    return bool(key) and key[0] in CONNECTION_KEYS
+    return bool(key) and key[0] in CONNECTION_KEYS and key[:2] not in _FILES_IN_TLS
 
 
 def _locations(value: object, key: KeyPath) -> Iterator[tuple[KeyPath, Location]]:
