@@ -33,6 +33,7 @@ _HELP = {
     "output_refused_rows": "Rows that were refused for good.",
     "layer_rows": "Rows in a layer.",
     "layer_bytes": "The size of a layer.",
+    "layer_expired_on_arrival_rows_total": "Rows that were older than `retain` when they came.",
 }
 
 Sample = tuple[str, Mapping[str, str], float | None]
@@ -70,6 +71,8 @@ class _Collector:
         for info in layer_infos(self._workspace):
             yield "layer_rows", {"layer": info.name}, info.rows
             yield "layer_bytes", {"layer": info.name}, info.bytes
+            expired = info.expired_on_arrival
+            yield "layer_expired_on_arrival_rows_total", {"layer": info.name}, expired
 
 
 def _of_item(status: ItemStatus) -> Iterator[Sample]:

@@ -137,4 +137,6 @@ class ItemStatus(Report):
     counts: CountsStatus | None = None
     steps: dict[str, StepStatus] = {}
     outputs: dict[str, OutputStatus] = {}
+    expired_on_arrival: dict[str, int] = {}
+    """By layer that it writes, the rows that were already older than `retain` when they came."""
     next_run: datetime | None = None

@@ -53,7 +53,8 @@ class Workspace:
         with ExitStack() as held:
             held.enter_context(_only_server(root))
             self._clock = held.enter_context(closing(ClockKeeper(state)))
-            self.secrets, self.layers = Secrets(self.root), Layers(self.root / LAYERS)
+            self.secrets = Secrets(self.root)
+            self.layers = Layers(self.root / LAYERS, self.alarms)
             self.runs = held.enter_context(closing(RunHistory(state / "runs.sqlite")))
             self._switches = held.enter_context(closing(Switches(state / "workspace.sqlite")))
             self._supervisor = Supervisor(
@@ -135,7 +136,12 @@ class Workspace:
     def status(self, kind: Kind, name: str) -> ItemStatus:
         with self._lock:
             self._items.require(kind, name)
-            return status_of(self._supervisor, kind, name)
+            status = status_of(self._supervisor, kind, name)
+            if kind == "analytics" and (version := self._items.analytics[name].in_force):
+                outputs, expired = version.definition.outputs, self.layers.expired_on_arrival
+                written = (dict(each)["name"] for each in outputs.values() if each.kind == "layer")
+                status.expired_on_arrival = {n: expired[n] for n in written if expired.get(n)}
+            return status
 
     def start_item(self, kind: Kind, name: str, *, fresh: bool = False) -> None:
         """A batch analytic with no schedule runs once. With `fresh`, an analytic is as new."""
