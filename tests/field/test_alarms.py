@@ -37,7 +37,8 @@ def told(receiver, name, alarm):  # noqa: F811
 
 def test_a_dead_analytic_and_a_failed_run_are_told_once_through_restarts(tmp_path, receiver):  # noqa: F811
     folder, url = tmp_path / "fleet", receiver.url
-    secret = {"type": "webhook", "from": "vans", "url": "https://me:hunter2-pw@[nowhere"}
+    secret = {"type": "webhook", "from": "vans", "url": url, "timeout": "hunter2-pw"}
+    secret["headers"] = {"Authorization": "hunter2-pw"}
     to_file = {"type": "file", "from": "alarms", "path": "../data/alarms.jsonl"}
     analytics = {
         "live": alarmed(copying("live"), url),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from wakeline.core.alarms import Alarm, Alarms, Trouble
 from wakeline.core.errors import RunError
+from wakeline.core.folders import LAYERS
 from wakeline.store.checkpoints import shared_database
 from wakeline.store.queues import Queues
 from wakeline.workspace.hosting.feeds import Feeds
@@ -112,7 +113,11 @@ class Watch:
         judged_at_once = (*_FROM_OUTSIDE, *_OF_OUTPUTS, "feed_down")
         self._restored = {k: cause for k, cause in active.items() if k[0] not in judged_at_once}
         not_its_own = (*_FROM_OUTSIDE, *_OF_FEEDS, "clock_stepped")
-        self._inherited = {k: active[k] for k, _ in self._others() if k[0] not in not_its_own}
+        self._inherited = {
+            (trouble, item): alarm.cause
+            for (trouble, item), alarm in self._others()
+            if trouble not in not_its_own and not item.startswith(f"{LAYERS}/")
+        }
 
     def _of_feeds(self, version: Version | None, active: Causes) -> Causes:
         if version is None or version.has_ended:
