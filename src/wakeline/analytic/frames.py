@@ -1,15 +1,17 @@
 """Each tool as a function on a Polars, pandas or GeoPandas frame."""
 
 import inspect
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import polars as pl
+from pydantic import PrivateAttr
 
 from wakeline.analytic.catalog import component
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.validation import validated
+from wakeline.analytic.origins import ORIGIN, Origins, is_pandas, numbered
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
@@ -26,6 +28,9 @@ from wakeline.geo.encode import to_wkb, to_wkt
 _ROWS, _RESULT, _WITH = "frame", "result", "with_"
 # Where a result has its geometry: the second if the first is a field of the user's.
 _GEOMETRY_FIELDS = ("geometry", "row_geometry")
+# Their results are in time order, and not in that of the rows that they were given.
+_IN_TIME_ORDER = ("geofence", "detect_gaps", "detect_incidents", "reorder")
+_FILTERS = ("filter_by_expression", "filter_by_geometry", "control_event_volume", "deduplicate")
 
 
 class FrameTool(Protocol):
@@ -36,9 +41,20 @@ class _FrameSource(Source):
     kind = "frame"
 
     data: Any
+    # Its place among the frames whose rows flow, if it is one.
+    _number: int | None = PrivateAttr(default=None)
 
     def load(self, needs: Set[Key]) -> Table:
-        return to_table([from_frame(self.data, self)], self, needs)
+        table = to_table([from_frame(self.data, self)], self, needs)
+        return table if self._number is None else numbered(table, self._number)
+
+
+class _Result(NamedTuple):
+    rows: pl.DataFrame
+    schema: Schema
+    # By source.
+    read: Mapping[str, Table]
+    rejected: int
 
 
 class _Located(StdoutOutput):
@@ -63,15 +79,16 @@ def to_geopandas(result: Any, /, step: str | None = None, **settings: Any) -> An
         if drawn and not hasattr(result, "crs") and not settings.keys() & {"x", "geometry"}:
             settings["geometry"] = drawn[-1]
         plain = {"time": "none", **settings}
-        definition = Definition({"sources": {_ROWS: _source(_ROWS, result, plain)}})
+        definition = Definition({"sources": {_ROWS: _source(_ROWS, result, plain, 0)}})
     if definition.is_live:
         hint = "Move its feeds under `sources`, or convert a file that it wrote."
         raise ConfigError("A live analytic has no end, so it has no result.", hint=hint)
     definition.outputs = {_RESULT: _Located.model_validate({"from": step})}
-    rows, schema = _run(definition)
+    rows, schema, read, _ = _run(definition)
     if not schema.has("position"):
         raise ConfigError("These rows have no geometry.", hint="Name a `step` whose rows have.")
-    return _with_shapes(rows, schema)
+    rows = rows.sort(ORIGIN) if ORIGIN in rows else rows
+    return Origins([result], rows, read.get(_ROWS)).indexed(_with_shapes(rows, schema))
 
 
 def frame_tool(kind: str) -> FrameTool:
@@ -86,7 +103,7 @@ def frame_tool(kind: str) -> FrameTool:
             raise ConfigError("merge takes a list of two or more frames.")
         frames = frame if kind == "merge" else [frame]
         names = [f"{_ROWS} {n + 1}" for n in range(len(frames))] if kind == "merge" else [_ROWS]
-        sources = {name: _source(name, f, reading) for name, f in zip(names, frames, strict=True)}
+        sources = {name: _source(name, frames[n], reading, n) for n, name in enumerate(names)}
         sources |= {n: _source(n, each, {}) for n, each in settings.pop("sources", {}).items()}
         if with_ is frame:
             settings["with"] = _ROWS
@@ -94,25 +111,28 @@ def frame_tool(kind: str) -> FrameTool:
             sources[_WITH], settings["with"] = _source(_WITH, with_, {}), _WITH
         steps = {kind: {"tool": kind, "from": names, **settings}}
         outputs = {_RESULT: StdoutOutput()}
-        rows, schema = _run(Definition({"sources": sources, "steps": steps, "outputs": outputs}))
-        first = frames[0]
-        return _like(first["data"] if isinstance(first, Mapping) else first, rows, schema)
+        result = _run(Definition({"sources": sources, "steps": steps, "outputs": outputs}))
+        given = [each["data"] if isinstance(each, Mapping) else each for each in frames]
+        in_time_order = kind in _IN_TIME_ORDER and settings.get("emit") != "all"
+        return _returned(given, result, in_time_order=in_time_order, is_filter=kind in _FILTERS)
 
     call.__name__ = call.__qualname__ = kind
     call.__doc__ = inspect.getdoc(tool)
     return call
 
 
-def _source(name: str, given: Any, reading: Mapping[str, Any]) -> Any:
+def _source(name: str, given: Any, reading: Mapping[str, Any], number: int | None = None) -> Any:
     """A frame or a path, or a mapping of settings with one of them as `data`."""
     settings = {**reading, **(given if isinstance(given, Mapping) else {"data": given})}
     if isinstance(settings.get("data"), str | Path):
         return {"type": "file", "path": settings.pop("data"), **settings}
     with under("sources", name):
-        return validated(_FrameSource, settings, Path())
+        source = validated(_FrameSource, settings, Path())
+    source._number = number
+    return source
 
 
-def _run(definition: Definition) -> tuple[pl.DataFrame, Schema]:
+def _run(definition: Definition) -> _Result:
     with reporting(definition) as reporter:
         plan = Plan(definition)
         run = Rehearsal(plan, plan.run_time)
@@ -124,7 +144,20 @@ def _run(definition: Definition) -> tuple[pl.DataFrame, Schema]:
             if any(table.is_all_rejected for table in plan.tables.values()):
                 raise RunError("Every row was rejected.", hint=first)
             reporter.say(f"warning: {rejects.height:,} set aside. {first}")
-    return rows, run.schemas[_RESULT]
+    rejected = int(rejects["dropped"].sum()) if rejects.height else 0
+    return _Result(rows, run.schemas[_RESULT], plan.tables, rejected)
+
+
+def _returned(
+    given: Sequence[Any], result: _Result, *, in_time_order: bool, is_filter: bool
+) -> Any:
+    rows = result.rows
+    if ORIGIN in rows and not in_time_order:
+        rows = rows.sort(ORIGIN, nulls_last=True, maintain_order=True)
+    origins = Origins(given, rows, result.read.get(_ROWS))
+    table = origins.indexed(_like(given[0], rows, result.schema))
+    is_row_for_row = result.rejected and not (in_time_order or is_filter)
+    return origins.with_gaps(table, result.rejected) if is_row_for_row else table
 
 
 def _like(original: Any, rows: pl.DataFrame, schema: Schema) -> Any:
@@ -134,8 +167,7 @@ def _like(original: Any, rows: pl.DataFrame, schema: Schema) -> Any:
     fields = conform(rows, schema.fields)
     if schema.has("position") and not schema.geometry_in_fields:
         fields = fields.with_columns(to_wkt(rows).alias(_geometry_field(schema)))
-    is_pandas = type(original).__module__.startswith(("pandas", "geopandas"))
-    return fields.to_pandas() if is_pandas else fields
+    return fields.to_pandas() if is_pandas(original) else fields
 
 
 def _with_shapes(rows: pl.DataFrame, schema: Schema) -> Any:
