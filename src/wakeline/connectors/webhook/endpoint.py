@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
@@ -26,7 +27,11 @@ _HINTS = {
 
 
 class Endpoint:
-    def __init__(self, url: str, headers: httpx.Headers, seconds: float) -> None:
+    def __init__(
+        self, url: str, headers: httpx.Headers, seconds: float, secrets: Sequence[str] = ()
+    ) -> None:
+        """`secrets` are those in the bodies."""
+        self._secrets = secrets
         self._url, self._headers, self._seconds = url, headers, seconds
         self._client: httpx.Client | None = None
 
@@ -72,6 +77,7 @@ class Endpoint:
         url = httpx.URL(self._url)
         parts = [url.host, url.password, *url.raw_path.decode().partition("?")[0].split("/")]
         parts += [pair.split("=", 1)[-1] for pair in url.query.decode().split("&")]
+        parts += self._secrets
         for name, value in self._headers.items():
             parts += value.split() if name not in ("content-type", "user-agent") else []
         if request:

@@ -5,6 +5,7 @@ import re
 import httpx
 from pydantic import Field, SecretStr, field_validator
 
+from wakeline.connectors.secret_parts import secrets_in_message
 from wakeline.connectors.template import Escape, Template
 from wakeline.connectors.webhook.appender import WebhookAppender
 from wakeline.connectors.webhook.endpoint import Endpoint
@@ -79,7 +80,11 @@ class WebhookOutput(Output):
                 template.check(sent)
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
-        endpoint = Endpoint(self.url.get_secret_value(), self._headers(), self.timeout / SECOND)
+        body = self.body or ""
+        secrets = [body[start:end] for start, end in secrets_in_message(body)]
+        endpoint = Endpoint(
+            self.url.get_secret_value(), self._headers(), self.timeout / SECOND, secrets
+        )
         return WebhookAppender(endpoint, schema, self._template())
 
     def _headers(self) -> httpx.Headers:

@@ -9,33 +9,29 @@ from dataclasses import dataclass
 
 from wakeline.analytic.defining.variables import names_in
 from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
+from wakeline.connectors.secret_parts import (
+    SECRET_PARAMETER,
+    SECRET_WORD,
+    Span,
+    secrets_in_address,
+    secrets_in_message,
+)
 from wakeline.core.folders import Kind
 from wakeline.core.occasion import PLACEHOLDER
 from wakeline.workspace.editing.yaml_tree import Node, tree_of
 
 MASK = "********"
 
-_SECRET_WORD = r"pas+w|pwd|passphrase|\bpass\b|secret|token|credential|signature|key\b|key_id"
-_SECRET_KEY = re.compile(rf"(?!.*_url$).*(?:{_SECRET_WORD})", re.IGNORECASE)
-# In a query or a message, where anything may be called anything.
-_SECRET_PARAMETER = re.compile(
-    rf".*(?:{_SECRET_WORD}|auth|session|app_?id|\bsig\b|\bcode\b|\bjwt\b)", re.IGNORECASE
-)
+_SECRET_KEY = re.compile(rf"(?!.*_url$).*(?:{SECRET_WORD})", re.IGNORECASE)
 _HARMLESS_HEADER = re.compile(r"accept(-\w+)?|content-type|user-agent|cache-control", re.IGNORECASE)
 # These hold the user's own names and rows, and connect to nothing.
 _SECTIONS_OF_DATA = ("steps", "tests", "schedule", "summary")
 _SETTINGS_OF_DATA = ("fields", "rows", "sample", "rename", "summary", "query", "where", "paging")
 _MESSAGES = ("body", "send")
-_USER = re.compile(
-    r"^\s*[\w+.-]+://(?:[^:/?#]*:(?!\d+(?:[/?#]|$))(?P<a>[^?]*|[^/]*)|(?P<b>[^:/?#]*))@"
-)
-_PARAMETER = re.compile(r"(?:^|[?&;\s])([\w.-]{1,100}) ?= ?('(?:[^'\\]|\\.)*'|[^&#\s]+)")
 _TELLING_LINE = re.compile(
-    rf"(?:{_SECRET_WORD}|auth|headers|url|path|\bto\b|body|send)[\w\"' -]{{0,40}}[:=]|://",
+    rf"(?:{SECRET_WORD}|auth|headers|url|path|\bto\b|body|send)[\w\"' -]{{0,40}}[:=]|://",
     re.IGNORECASE,
 )
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -77,9 +73,11 @@ def credentials_in(kind: Kind, file: YamlFile) -> list[Credential]:
     for place, component in components.items():
         settings = component.children()
         type_name = settings["type"].text if "type" in settings else None
-        for key, node in _scalars(component, ()):
+        scalars = dict(_scalars(component, ()))
+        for key, node in scalars.items():
+            has_password = (*key[:-1], "password") in scalars
             # A setting that has slipped out of its component is known by its own name.
-            spans = _spans(key or place[-1:], node.text or "", type_name)
+            spans = _spans(key or place[-1:], node.text or "", type_name, has_password=has_password)
             if spans := [each for each in spans if _is_literal(node, each)]:
                 found.append(Credential((*place, *key), node, spans))
     return found
@@ -115,15 +113,20 @@ def _is_literal(node: Node, span: Span) -> bool:
     return bool(text.strip()) and not names_in(text)
 
 
-def _spans(key: KeyPath, text: str, type_name: str | None) -> list[Span]:
+def _spans(key: KeyPath, text: str, type_name: str | None, *, has_password: bool) -> list[Span]:
     names = [part for part in key if isinstance(part, str)] or [""]
     setting, name = names[0], names[-1]
     if setting == "headers":
         is_secret = not _HARMLESS_HEADER.fullmatch(name)
     elif setting in _MESSAGES and type_name not in ("webhook", "notify"):
-        is_secret = len(key) == 1 or any(map(_SECRET_PARAMETER.match, names[1:]))
-    elif setting in ("body", "subject"):
+        is_secret = len(key) == 1 or any(map(SECRET_PARAMETER.match, names[1:]))
+    elif setting == "body":
+        return secrets_in_message(text)
+    elif setting == "subject":
         return []
+    elif name == "username":
+        # Some brokers and APIs take a token as the user.
+        is_secret = not has_password
     elif names == ["tls", "key"]:
         is_secret = "PRIVATE KEY" in text
     elif setting == "to" or (setting == "url" and type_name == "webhook"):
@@ -133,16 +136,6 @@ def _spans(key: KeyPath, text: str, type_name: str | None) -> list[Span]:
         is_secret = bool(_SECRET_KEY.match(name))
     if is_secret and not names_in(text):
         return [(0, len(text))]
-    return _spans_in_address(text) if "://" in text or name == "url" else []
-
-
-def _spans_in_address(text: str) -> list[Span]:
-    spans = []
-    if user := _USER.match(text):
-        # On the web, a user with no password is a token.
-        is_token = user["b"] is not None and text.lstrip().lower().startswith(("http", "ws"))
-        spans += [user.span("b")] if is_token else [user.span("a")] if user["a"] else []
-    for found in _PARAMETER.finditer(text, user.end() if user else 0):
-        if _SECRET_PARAMETER.match(found[1]) and found[1] != "sslkey" and found[2][0] != "{":
-            spans.append(found.span(2))
-    return spans
+    if setting in _MESSAGES and (spans := secrets_in_message(text)):
+        return spans
+    return secrets_in_address(text) if "://" in text or name == "url" else []
