@@ -1,8 +1,8 @@
-"""Decides whether the rows that a step looks at are all there, or arrive one by one."""
+"""The rows that a step looks at: whether they can match, and whether they arrive one by one."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import polars as pl
@@ -12,11 +12,14 @@ from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.sources import Sources
 from wakeline.core.columns import ID, SHAPE, X, Y
 from wakeline.core.connector import GrowingSource, Table
-from wakeline.core.errors import ConfigError
+from wakeline.core.errors import ConfigError, RunError, under
+from wakeline.core.rejects import all_rejects
 from wakeline.core.schema import Schema
 from wakeline.core.tool import BatchTool, Reference, Referenced
+from wakeline.engine.fence_faults import Whereabouts, shapeless
 from wakeline.engine.graph import stamped
 from wakeline.formats.rows.series import is_unique
+from wakeline.tools.parts.reference_rows import refuse_same_track
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,55 @@ class References:
             or (definition.sources[name].id and not is_unique(self._sources.whole(name).rows[ID]))
             for name in origins
         )
+
+    def check(self, step: str, table_of: Callable[[str], Table]) -> None:
+        """Refuse or warn of what can never match. This needs no feed to have shown its fields."""
+        tool = self._definition.steps[step]
+        for reference in {each.name: each for each in tool.references}.values():
+            name, changes = reference.name, self.changes(step, reference)
+            if changes and self._is_own(step, reference):
+                for origin in self._wiring.origins(step) & self._wiring.origins(name):
+                    track = self._definition.inputs[origin].track
+                    with under("steps", step):
+                        refuse_same_track(name, getattr(tool, "match", {}), track, track)
+            elif "position" in reference.needs:
+                # A live run watches those that come on a feed.
+                is_loaded = name in self._definition.sources and name in self._sources.tables
+                if (is_loaded or not changes) and (table := table_of(name)).schema.has("position"):
+                    with under("steps", step, *reference.setting):
+                        self._check_shapes(name, table)
+                        self._check_axes(step, name, table)
+
+    def _check_shapes(self, name: str, table: Table) -> None:
+        origins = sorted(self._wiring.origins(name) & self._sources.tables.keys())
+        rejects = all_rejects(self._sources.tables[each].rejects for each in origins)
+        if not (fault := shapeless(name, table.rows, int(rejects["dropped"].sum()))):
+            return
+        cause = (
+            "First set aside: {}: {}".format(*rejects["place", "reason"].row(0))
+            if len(rejects)
+            else ""
+        )
+        sources = [self._definition.sources[each] for each in origins]
+        # The rows that are new in one run are not all the fences there are.
+        is_part = any(isinstance(each, GrowingSource) and each.new_rows_only for each in sources)
+        # Steps may leave no fence of those that could be read.
+        is_filtered = table.rows.is_empty() and any(
+            self._sources.tables[n].rows.height for n in origins
+        )
+        if table.rows[X].count() or is_part or is_filtered:
+            log.warning("%s", f"{fault} {cause}".strip())
+        else:
+            raise RunError(f"There is no usable fence. {fault} {cause}".strip())
+
+    def _check_axes(self, step: str, name: str, table: Table) -> None:
+        """Against the rows that are known before the run."""
+        sources, origins = self._sources, sorted(self._wiring.origins(step))
+        if all(each in sources and sources.schema(each).has("position") for each in origins):
+            rows = pl.concat(sources.sample(each).select(X, Y) for each in origins)
+            fences = Whereabouts(name, table.rows)
+            if not fences.is_near(rows) and (fault := fences.swapped(rows)):
+                log.warning("%s", fault)
 
     def is_gathered(self, name: str) -> bool:
         """Whether these rows are, or come from, the results of a batch tool."""

@@ -48,6 +48,9 @@ class Sources:
             else:
                 self._in_pieces[name] = opened
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.tables or name in self._in_pieces
+
     def rows(self, name: str) -> Table | Pieces:
         return self.tables.get(name) or self._in_pieces[name]
 

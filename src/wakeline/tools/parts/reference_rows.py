@@ -1,5 +1,6 @@
 """The rows that a step's `with` names: fences, routes, or a plain table."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -28,6 +29,7 @@ class ReferenceRows:
         self.schema = referenced.table.schema
         self._ids_may_shift = referenced.ids_may_shift
         self._kept = referenced.kept
+        self._are_own_tracks = referenced.is_own
         if ID not in self.rows:
             numbers = pl.int_range(self.rows.height, eager=True)
             self.rows = self.rows.with_columns(numbers.cast(pl.String).alias(ID))
@@ -85,6 +87,10 @@ class ReferenceRows:
                 hint="Set `time` on their feed or source.",
             )
 
+    def check_match(self, match: Mapping[str, str], own: Schema) -> None:
+        if self._are_own_tracks:
+            refuse_same_track(self.name, match, own.keys.track, self.schema.keys.track)
+
     def check_inside(self) -> None:
         flat = self.index.without_inside()
         if len(flat):
@@ -128,6 +134,20 @@ class ReferenceRows:
     def _add(self, vanished: pl.DataFrame) -> None:
         self.rows = pl.concat([self.rows, conform(vanished, self.rows.schema)])
         self.version += 1
+
+
+def refuse_same_track(
+    name: str, match: Mapping[str, str], own: Sequence[str], other: Sequence[str]
+) -> None:
+    """For rows that are matched with their own input's, whose track fields are `other`."""
+    if own and [match.get(each) for each in own] == list(other):
+        raise ConfigError(
+            f"A row is matched with the other tracks of '{name}', and never with its own. "
+            f"So a match on '{own[0]}', the track's id, finds nothing.",
+            "match",
+            hint="For a value from the track's earlier rows, use `prev(field)` in calculate_field. "
+            "To look rows up by this id, read them through a second feed or source.",
+        )
 
 
 def _numbers_in(earlier: pl.DataFrame, places: pl.DataFrame) -> Indexes:
