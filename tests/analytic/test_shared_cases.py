@@ -6,6 +6,7 @@ from wakeline.analytic.rehearsing.testing import run_tests
 CASES = [
     "delay",
     "gaps",
+    "hazards",
     "moving_fences",
     "filter_by_geometry",
     "geofence",

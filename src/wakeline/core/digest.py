@@ -5,6 +5,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wakeline.core.kernel import Digests, Ints, frozen, inline, ints, kernel
+from wakeline.core.spelling import composed
 
 _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 _ID_LENGTH = 13
@@ -20,6 +21,8 @@ def mix(digest: np.uint64, value: int | np.uint64) -> np.uint64:
 
 
 def digest_texts(texts: pl.Series) -> Digests:
+    """However their accents are spelled."""
+    texts = composed(texts)
     joined = np.frombuffer(texts.str.join("").item().encode(), np.uint8)
     return _digest_each(frozen(joined), ints(texts.str.len_bytes()))
 

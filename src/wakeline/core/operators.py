@@ -21,6 +21,10 @@ class RowOperator:
     apply: Callable[[pl.DataFrame], pl.DataFrame]
     following: Following | None = None
 
+    @property
+    def followings(self) -> Sequence[Following]:
+        return (self.following,) if self.following else ()
+
 
 @dataclass(frozen=True)
 class MergeOperator:
@@ -52,16 +56,21 @@ class TrackOperator:
 
     # By name, what each track has one of.
     arrays: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    # Those of them that saved state may lack. They are then zero.
+    optional_arrays: frozenset[str] = frozenset()
     pool: Pool | None = None
     recall: Recall | None = None
-    following: Following | None = None
+    # Only an operator that wants RETEST may have more than one.
+    followings: Sequence[Following] = ()
 
     # The moments it wants besides rows: EXPIRY, TICK, RETEST.
     wants: frozenset[int] = frozenset()
-    # Whether its timers measure silence, which rows that were lost in an outage are not.
-    times_silence: bool = False
-    # Late rows on which this is true are kept with the rejected rows.
-    alarming: pl.Expr | None = None
+    # The silence that its timers measure, if any. Rows that were lost in an outage are no silence.
+    silence: int = 0
+    # Whether some of its timers run on the fences' clock.
+    has_fence_timers: bool = False
+    # Of late rows, those to keep with the rejected rows.
+    alarming: Callable[[pl.DataFrame], pl.DataFrame] | None = None
 
 
 @dataclass(frozen=True)

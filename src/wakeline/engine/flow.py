@@ -8,7 +8,7 @@ import polars as pl
 
 from wakeline.core.alarms import Troubles
 from wakeline.core.board import Following
-from wakeline.core.columns import NOW, ORDER, TIME
+from wakeline.core.columns import FEED, NOW, ORDER, TIME
 from wakeline.core.errors import under
 from wakeline.core.frames import with_series
 from wakeline.core.moments import RETEST
@@ -29,6 +29,7 @@ from wakeline.engine.first_seen import FirstSeen
 from wakeline.engine.graph import Graph
 from wakeline.engine.holding import Holder
 from wakeline.engine.isolation import apply_isolating
+from wakeline.engine.outages import Downtime, Listeners
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.stages import step_of
 from wakeline.engine.tracks.follower import Clock, Follower
@@ -51,6 +52,8 @@ class Arrivals:
     is_last: bool = False
     # Whether the rows have their ORDER, as they do where several flows share an input.
     is_numbered: bool = False
+    # In a live run, by the name of each piece of state that counts silence.
+    downtime: Mapping[str, Downtime] = field(default_factory=dict)
 
 
 class Flow:
@@ -66,7 +69,6 @@ class Flow:
         self.holders: dict[str, Holder] = {}
         self.key_sets: dict[str, FirstSeen] = {}
         self.rows_taken = rows_taken
-        self.troubles: Troubles = {}
         for name, step in graph.steps.items():
             schema = graph.schemas[step.inputs[0]]
             for operator in step.operators:
@@ -74,8 +76,15 @@ class Flow:
                     self._prepare(name, operator, schema, now)
                 schema = operator.schema
 
-    def listeners(self) -> dict[str, tuple[set[str], int]]:
-        """By piece of state that counts silence: the inputs that break it, and how much later."""
+    @property
+    def troubles(self) -> Troubles:
+        return {
+            ("many_tracks", name.partition("/")[0]): cause
+            for name, follower in self.followers.items()
+            if (cause := follower.growth_trouble())
+        }
+
+    def listeners(self) -> Listeners:
         graph, found = self.graph, {}
         for name in (*self.followers, *self.updates):
             step = name.partition("/")[0]
@@ -135,8 +144,9 @@ class Flow:
         match operator:
             case TrackOperator(label=label):
                 name, grace = f"{step}/{label}", self.graph.steps[step].grace
+                lag = self.graph.lag_of(step) if database else 0
                 self.followers[name] = Follower(
-                    name, operator, schema, live=bool(database), grace=grace
+                    name, operator, schema, live=bool(database), grace=grace, lag=lag
                 )
             case HoldOperator() if database:
                 self.holders[step] = Holder(operator, HeldRows(database, step), now)
@@ -147,7 +157,9 @@ class Flow:
                     operator = replace(operator, remember=0)
                 keys = KeysOnDisk(database, step) if database else KeysInMemory()
                 self.key_sets[step] = FirstSeen(operator, keys)
-        if isinstance(operator, RowOperator | TrackOperator) and (following := operator.following):
+        if not isinstance(operator, RowOperator | TrackOperator):
+            return
+        for following in operator.followings:
             self.updates[f"{step}/{following.label}"] = Updates(following, live=bool(database))
             if database:
                 self._keep_in_step(
@@ -171,7 +183,8 @@ class Flow:
         match operator:
             case MergeOperator(schema=schema):
                 inputs = self.graph.steps[step].inputs
-                alike = [conform(batch.rows_of(name), schema.columns) for name in inputs]
+                take = batch.rows_with_feed if FEED in schema.columns else batch.rows_of
+                alike = [conform(take(name), schema.columns) for name in inputs]
                 return pl.concat(alike).sort(NOW, ORDER, maintain_order=True)
             case HoldOperator():
                 if step not in self.holders:
@@ -201,14 +214,25 @@ class Flow:
         def work(rows: pl.DataFrame, now: int) -> pl.DataFrame:
             if isinstance(operator, TrackOperator):
                 name = f"{step}/{operator.label}"
-                clock = Clock(now, batch.downtime.get(name, 0), last)
+                clock = Clock(now, batch.downtime_of(name), last)
                 return self.followers[name].step(rows, clock, batch.outcome)
             passed, rejects = apply_isolating(operator, rows, gives_up=not self._database)
             batch.outcome.set_aside(step_of(step), rejects)
             return passed
 
-        if not (following := operator.following):
+        boards = [self._changes(step, each, now, batch) for each in operator.followings]
+        boards = [(updates, changes) for updates, changes in boards if changes.height]
+        if not boards:
             return work(rows, now)
+        if isinstance(operator, TrackOperator) and RETEST in operator.wants:
+            retest = self.followers[f"{step}/{operator.label}"].retest
+            return pl.concat(turns.one_at_a_time(rows, boards, now, work, retest))
+        ((updates, changes),) = boards
+        return pl.concat(turns.in_previews(rows, changes, now, updates, work))
+
+    def _changes(
+        self, step: str, following: Following, now: int, batch: "_Batch"
+    ) -> tuple[Updates, pl.DataFrame]:
         name, origin = f"{step}/{following.label}", following.origin
         updates, waiting = self.updates[name], f"{step}/{origin}"
         if waiting not in batch.frames:
@@ -216,13 +240,7 @@ class Flow:
             if holder := self.holders.get(waiting):
                 news = holder.step(news, now, is_last=batch.arrivals.is_last)
             batch.frames[waiting] = news
-        changes = updates.take(batch.frames[waiting], now, batch.downtime.get(name, 0))
-        if changes.is_empty():
-            return work(rows, now)
-        if isinstance(operator, TrackOperator) and RETEST in operator.wants:
-            retest = self.followers[f"{step}/{operator.label}"].retest
-            return pl.concat(turns.one_at_a_time(rows, changes, now, updates, work, retest))
-        return pl.concat(turns.in_previews(rows, changes, now, updates, work))
+        return updates, updates.take(batch.frames[waiting], now, batch.downtime_of(name))
 
 
 @dataclass
@@ -239,6 +257,16 @@ class _Batch:
             return self.frames[name]
         # A feed that is only looked at may not have shown its fields yet.
         return self.graph.schemas[name].empty() if name in self.graph.schemas else pl.DataFrame()
+
+    def rows_with_feed(self, name: str) -> pl.DataFrame:
+        rows = self.rows_of(name)
+        if FEED in rows:
+            return rows
+        feed = pl.Series(FEED, [min(self.graph.inputs_of(name))])
+        return with_series(rows, feed.new_from_index(0, rows.height))
+
+    def downtime_of(self, name: str) -> Downtime:
+        return self.arrivals.downtime.get(name) or Downtime.of(self.downtime.get(name, 0))
 
     def gone_from(self, name: str) -> pl.DataFrame | None:
         feeds = self.graph.inputs_of(name) & self.arrivals.gone.keys()

@@ -23,7 +23,7 @@ class Step:
     def followed(self) -> list[str]:
         """The inputs and steps whose rows it looks at as they come."""
         looking = (each for each in self.operators if isinstance(each, RowOperator | TrackOperator))
-        return [each.following.origin for each in looking if each.following]
+        return [following.origin for each in looking for following in each.followings]
 
 
 @dataclass(frozen=True)

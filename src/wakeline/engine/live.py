@@ -129,9 +129,9 @@ class LiveRun:
             self.rebuild()
         self._pass_time(arrivals.now)
         fed = {name: self._gained.rows(name, rows) for name, rows in arrivals.rows.items()}
-        arrivals = replace(arrivals, rows=self._source_rows(fed) | fed)
+        arrivals = replace(arrivals, rows=self._source_rows(fed) | fed, downtime=self._outages.felt)
 
-        self._flow.step(arrivals, outcome, self._outages.downtime)
+        self._flow.step(arrivals, outcome)
         self._gained.see(outcome.passed)
         self._rows_taken = self._flow.rows_taken
         has_news = self._journal.has_changes or self._inflow.has_changes or outcome.by_output()
@@ -152,7 +152,7 @@ class LiveRun:
         move_state(self._store, step, offset() + step)
         clock = saved_clock(self._store)
         self.now, self._outages = clock.get("now", BEGINNING), Outages(clock)
-        self._committed_at = 0
+        self._committed_at = BEGINNING
         self._inflow.take_up(self._store)
         self.rebuild()
 
@@ -162,7 +162,7 @@ class LiveRun:
         graph = self._gained.graph(self._plan, self._schemas, before)
         self._flow = Flow(graph, self._store.database, self.now, self._rows_taken)
         self._journal = Journal(self._flow, self._store, self.now, self._outages.downtime)
-        self._silence = self._flow.listeners()
+        self._outages.listen(self._flow.listeners())
         schemas = {output: graph.schemas[name] for output, name in graph.outputs.items()}
         self._outlet.open(schemas | self._standing)
 
@@ -178,19 +178,14 @@ class LiveRun:
             self._resumed_at = None
         for holder in self._flow.holders.values():
             until = holder.horizon(until)
-        lags = {lag for _, lag in self._silence.values()}
-        until = self._outages.horizon(self.now, until, lags)
+        until = self._outages.horizon(self.now, until)
         return until, wall if self._inflow.is_real_time else BEGINNING
 
     def _pass_time(self, now: int) -> None:
         before, self.now = self.now if self.now != BEGINNING else now, now
         for feed in self._inflow.down:
             self._outages.add(feed, before, now)
-        for name, (feeds, lag) in self._silence.items():
-            self._outages.pass_time(name, feeds, before - lag, now - lag)
-        self._outages.forget_before(
-            now - max((lag for _, lag in self._silence.values()), default=0)
-        )
+        self._outages.pass_time(before, now)
 
     def _commit(self, outcome: Outcome) -> None:
         store = self._store

@@ -1,10 +1,38 @@
-"""When rows could not arrive. Such time is no track's silence."""
+"""When rows could not arrive. Such time is no silence of the tracks that come on that feed."""
 
-from collections.abc import Iterable, Set
-from typing import Any
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wakeline.core.kernel import Ints, frozen
+from wakeline.core.units import NEVER, SECOND
 
 # The feed of an outage in which the analytic itself was down.
 EVERY_FEED = ""
+# How long the rest of a backlog is waited for, before an old position counts as the last known.
+BACKLOG_WAIT = 5 * SECOND
+
+# By piece of state that counts silence: the inputs that break it, and how much later.
+Listeners = Mapping[str, tuple[Set[str], int]]
+
+
+class Downtime(NamedTuple):
+    """What one piece of state has felt of outages, by the end of a step."""
+
+    # All the downtime so far: first of any of its inputs, and then of each of `feeds`.
+    totals: Ints
+    # When each of those last grew.
+    ends: Ints
+    # Those that have ever been merged. A feed keeps its place for the life of the state.
+    feeds: tuple[str, ...] = ()
+    # The last time that the analytic itself was down.
+    stopped: int = -NEVER
+    resumed: int = -NEVER
+
+    @classmethod
+    def of(cls, total: int) -> "Downtime":
+        return cls(_array([total]), _array([-NEVER]))
 
 
 class Outages:
@@ -15,10 +43,22 @@ class Outages:
         self._spans: list[list[Any]] = saved.get("outages", [])
         # By the name of a piece of state, all the downtime that it has been through.
         self.downtime: dict[str, int] = saved.get("downtime", {})
+        self._by_feed: dict[str, int] = dict(saved.get("feed downtime", ()))
+        self._listeners: Listeners = {}
+        self._lags: set[int] = set()
+        self.felt: dict[str, Downtime] = {}
 
     @property
     def saved(self) -> dict[str, Any]:
-        return {"outages": self._spans, "downtime": self.downtime}
+        by_feed = [list(each) for each in self._by_feed.items()]
+        return {"outages": self._spans, "downtime": self.downtime, "feed downtime": by_feed}
+
+    def listen(self, listeners: Listeners) -> None:
+        self._listeners, self.felt = listeners, {}
+        self._lags = {lag for _, lag in listeners.values()}
+        for feeds, _ in listeners.values():
+            for feed in sorted(feeds) if len(feeds) > 1 else ():
+                self._by_feed.setdefault(feed, 0)
 
     def add(self, feed: str, start: int, end: int) -> None:
         if end <= start:
@@ -29,18 +69,53 @@ class Outages:
                 return
         self._spans.append([feed, start, end])
 
-    def horizon(self, now: int, until: int, lags: Iterable[int]) -> int:
+    def horizon(self, now: int, until: int) -> int:
         """How far the clock may go in one step: rows from before an outage must not share it."""
-        starts = (start + lag for lag in lags for _, start, _ in self._spans)
+        starts = (start + lag for lag in self._lags for _, start, _ in self._spans)
         return min([until, *(start for start in starts if start > now)])
 
-    def pass_time(self, name: str, feeds: Set[str], start: int, end: int) -> None:
-        spans = sorted(span[1:] for span in self._spans if span[0] in {EVERY_FEED, *feeds})
-        for first, last in spans:
+    def pass_time(self, before: int, now: int) -> None:
+        if self.felt and not self._spans:
+            return
+        for feed in self._by_feed:
+            self._by_feed[feed] += self._length({feed}, before, now)
+        for name, (feeds, lag) in self._listeners.items():
+            if length := self._length(feeds, before - lag, now - lag):
+                self.downtime[name] = self.downtime.get(name, 0) + length
+            totals = (n - self._length({feed}, now - lag, now) for feed, n in self._by_feed.items())
+            each = (feeds, *({feed} for feed in self._by_feed))
+            self.felt[name] = Downtime(
+                _array([self.downtime.get(name, 0), *totals]),
+                _array(self._last_end(some, now - lag) + lag for some in each),
+                tuple(self._by_feed),
+                *(time + lag for time in self._last_stop(now - lag)),
+            )
+        oldest = now - max(self._lags, default=0) - BACKLOG_WAIT
+        self._spans = [span for span in self._spans if span[2] >= oldest]
+
+    def _begun(self, feeds: Set[str], before: int) -> list[list[int]]:
+        felt = (span for span in self._spans if span[0] == EVERY_FEED or span[0] in feeds)
+        return sorted(span[1:] for span in felt if span[1] < before)
+
+    def _length(self, feeds: Set[str], start: int, end: int) -> int:
+        length = 0
+        for first, last in self._begun(feeds, end):
             first, last = max(first, start), min(last, end)
             if last > first:
-                self.downtime[name] = self.downtime.get(name, 0) + last - first
-                start = last
+                length, start = length + last - first, last
+        return length
 
-    def forget_before(self, time: int) -> None:
-        self._spans = [span for span in self._spans if span[2] >= time]
+    def _last_end(self, feeds: Set[str], now: int) -> int:
+        return max((min(end, now) for _, end in self._begun(feeds, now)), default=-NEVER)
+
+    def _last_stop(self, now: int) -> tuple[int, int]:
+        """Stops that follow each other closely count as one."""
+        stopped = resumed = -NEVER
+        for start, end in self._begun(set(), now):
+            stopped = start if start > resumed + BACKLOG_WAIT else stopped
+            resumed = max(resumed, end)
+        return stopped, resumed
+
+
+def _array(values: Iterable[int]) -> Ints:
+    return frozen(np.fromiter(values, np.int64))

@@ -1,6 +1,6 @@
 """Lets a step's rows and the changes of its board take turns, in the order they arrived."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -39,28 +39,33 @@ def in_previews(
 
 def one_at_a_time(
     rows: pl.DataFrame,
-    changes: pl.DataFrame,
+    boards: Sequence[tuple[Updates, pl.DataFrame]],
     now: int,
-    updates: Updates,
     work: Work,
     retest: Retest,
 ) -> Iterator[pl.DataFrame]:
     """For an operator that retests its tracks. Ids that arrive together change together."""
-    rows_before = np.searchsorted(
-        _changes_before(rows, changes), np.arange(changes.height), "right"
+    every = pl.concat(
+        changes.select(NOW, ORDER, ID, board=number).with_row_index("change")
+        for number, (_, changes) in enumerate(boards)
+    ).sort(NOW, ORDER, maintain_order=True)
+    rows_before = np.searchsorted(_changes_before(rows, every), np.arange(every.height), "right")
+    turns = every.with_columns(rows=pl.Series(rows_before)).with_columns(
+        version=pl.col(ID).cum_count().over(NOW, "rows", "board", ID)
     )
-    together = pl.struct(NOW, "rows", "version").rle_id()
-    turns = changes.select(NOW, ID, rows=pl.Series(rows_before)).with_columns(
-        version=pl.col(ID).cum_count().over(NOW, "rows", ID)
-    )
+    together = turns.select(pl.struct(NOW, "rows", "version").rle_id()).to_series()
+    board, change = ints(every["board"]), ints(every["change"])
     done = 0
-    for turn in np.split(
-        np.arange(changes.height), np.flatnonzero(np.diff(turns.select(together).to_series())) + 1
-    ):
-        group, end = changes[turn], int(rows_before[turn[0]])
-        yield work(rows[done:end], group[NOW][0])
-        if updates.apply(group):
-            yield retest(group[NOW][0], group[ORDER][-1])
+    for turn in np.split(np.arange(every.height), np.flatnonzero(np.diff(together)) + 1):
+        at, end = every[NOW][int(turn[0])], int(rows_before[turn[0]])
+        yield work(rows[done:end], at)
+        differs = [
+            updates.apply(changes[own])
+            for number, (updates, changes) in enumerate(boards)
+            if len(own := change[turn][board[turn] == number])
+        ]
+        if any(differs):
+            yield retest(at, every[ORDER][int(turn[-1])])
         done = end
     yield work(rows[done:], now)
 

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from wakeline.core.board import ARRIVED, GONE, RANK, Following
-from wakeline.core.columns import ID, NOW, ORDER, TIME, TRACK, X
+from wakeline.core.columns import FEED, ID, NOW, ORDER, TIME, TRACK, X
 from wakeline.core.schema import conform, fitted
+from wakeline.core.spelling import respelled
 from wakeline.core.units import NEVER
+from wakeline.engine.outages import Downtime
 
 
 class Updates:
@@ -17,7 +19,8 @@ class Updates:
         self._board = following.board
         self._no_changes = self._board.current
         self._next_rank = 0
-        self._oldest = -NEVER
+        # No row's window passes before this.
+        self._first_expiry = -NEVER
         self._unsaved: list[pl.DataFrame] = []
 
     def news(self, rows: pl.DataFrame, gone: pl.DataFrame | None) -> pl.DataFrame:
@@ -33,24 +36,24 @@ class Updates:
         news = pl.concat(conform(part, self._no_changes.schema) for part in parts)
         return news.sort(NOW, ORDER, maintain_order=True)
 
-    def take(self, news: pl.DataFrame, now: int, downtime: int) -> pl.DataFrame:
+    def take(self, news: pl.DataFrame, now: int, downtime: Downtime) -> pl.DataFrame:
         """The changes that the news and the passing time make, in order."""
         window = self.following.window
-        cutoff = now - downtime - window if window else -NEVER
-        if news.is_empty() and cutoff <= self._oldest:
+        if news.is_empty() and not (window and now > self._first_expiry):
             return self._no_changes
 
-        current = self._board.current
-        new = self._newer(news, current).with_columns((pl.col(NOW) - downtime).alias(ARRIVED))
-        affected = pl.col(ID).is_in(new[ID].implode()) | (pl.col(ARRIVED) < cutoff)
+        current, down = self._board.current, _downtime_of_rows(downtime, news)
+        expiry = pl.col(ARRIVED) + down + (window or NEVER)
+        new = self._newer(news.with_columns(respelled(news[ID], current[ID])), current)
+        new = new.with_columns((pl.col(NOW) - down).alias(ARRIVED))
+        affected = pl.col(ID).is_in(new[ID].implode()) | (expiry < now)
         before = current.filter(affected)
 
-        changes = pl.concat([before, _in_order(new, before, window, now, downtime)])
+        changes = pl.concat([before, _in_order(new, before, expiry, now) if window else new])
         changes = self._ranked(changes, before.height)
-        arrivals = pl.concat(
-            [current.filter(~affected)[ARRIVED], changes.filter(~pl.col(GONE))[ARRIVED]]
-        )
-        self._oldest = int(arrivals.to_numpy().min(initial=NEVER))
+        if window:
+            left = pl.concat([current.filter(~affected), changes.filter(~pl.col(GONE))])
+            self._first_expiry = left.select(expiry.min().fill_null(NEVER)).item()
         return changes
 
     def apply(self, changes: pl.DataFrame) -> bool:
@@ -114,13 +117,17 @@ class Updates:
         return stamped.filter(marks["counts"])
 
 
-def _in_order(
-    new: pl.DataFrame, before: pl.DataFrame, window: int | None, now: int, downtime: int
-) -> pl.DataFrame:
+def _downtime_of_rows(downtime: Downtime, rows: pl.DataFrame) -> pl.Expr:
+    """Below a merge, that of each row's own feed."""
+    any_feed, *totals = downtime.totals.tolist()
+    if FEED not in rows or not totals:
+        return pl.lit(any_feed, pl.Int64)
+    by_feed = dict(zip(downtime.feeds, totals, strict=True))
+    return pl.col(FEED).replace_strict(by_feed, default=any_feed, return_dtype=pl.Int64)
+
+
+def _in_order(new: pl.DataFrame, before: pl.DataFrame, expiry: pl.Expr, now: int) -> pl.DataFrame:
     """The new changes, and an end for each row whose window passes before the next for its id."""
-    if window is None:
-        return new
-    expiry = pl.col(ARRIVED) + window + downtime
     replaced = pl.col(NOW).shift(-1).over(ID).fill_null(now)
     ends = pl.concat([before, new]).filter(~pl.col(GONE) & (expiry < replaced))
     ends = ends.with_columns(

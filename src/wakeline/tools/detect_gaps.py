@@ -74,7 +74,7 @@ class DetectGaps(ComputingTool, StatefulTool):
                 self.time_window,
                 arrays,
                 wants=wants,
-                times_silence=True,
+                silence=self.after,
             )
         ]
 

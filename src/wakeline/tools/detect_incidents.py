@@ -1,21 +1,25 @@
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from wakeline.core.columns import INSTANT, TIME
-from wakeline.core.digest import as_ids
-from wakeline.core.errors import under
+from wakeline.core.digest import as_ids, mix
+from wakeline.core.errors import ConfigError, under
+from wakeline.core.frames import with_series
 from wakeline.core.kernel import Codes, Digests, Indexes, Ints, Records, frozen, ints, kernel
-from wakeline.core.moments import DUE, EXPIRY, FIRST, LATE, Moments
+from wakeline.core.moments import DUE, EXPIRY, FIRST, LATE, RETEST, TICK, Moments
 from wakeline.core.operators import Operator, TrackOperator
 from wakeline.core.schema import Key
 from wakeline.core.tool import Context, Reference, ReferringTool
-from wakeline.core.units import Duration, quantity
+from wakeline.core.units import NEVER, Duration, quantity
 from wakeline.expr.expression import ExpressionOption
-from wakeline.tools.parts.lookups import Lookups, run_times
+from wakeline.tools.parts.lookups import Lookups, label_of, run_times
 from wakeline.tools.parts.results import EVENT_TIME, ComputingTool, Results, instants, seconds
+from wakeline.tools.parts.standing import Standing
+from wakeline.tools.parts.standing_loop import MOST_LOOKUPS
 
 _FIELDS = {
     "incident_id": pl.String(),
@@ -40,6 +44,10 @@ class DetectIncidents(ComputingTool, ReferringTool):
     a row that ends one incident starts no other. When `time_window` runs out, `Ended` repeats
     the track's last row, and the incident lasted until that row. A late row that meets `open` is
     kept with the rejected rows.
+
+    When the fences of `inside()` or `near()` change, begin or end, each track's last row is tested
+    again, at its last known position. So a warning over a parked crew starts an incident, and its
+    end ends it, each dated when it happened. `entered()` and `exited()` need movement.
 
     ```yaml
     speeding: {tool: detect_incidents, open: "speed_kn > 20 AND inside(zones)", emit: changes}
@@ -80,8 +88,13 @@ class DetectIncidents(ComputingTool, ReferringTool):
         return self._lookups.references
 
     def build(self, context: Context) -> Sequence[Operator]:
-        lookups, schema = self._lookups.operators(context.schema, context)
-        times = run_times(context)
+        lookups, times = self._lookups, run_times(context)
+        changing = lookups.changing_fences(context)
+        if len(changing) > MOST_LOOKUPS:
+            message = f"One step can use `inside` and `near` in at most {MOST_LOOKUPS} ways."
+            raise ConfigError(message, "open")
+        before, schema = lookups.operators(context.schema, context, but=changing)
+        schema = schema.with_columns({place.column: pl.Boolean() for place in changing})
         with under("open"):
             opens = self.open.condition(schema, times=times)
             holds = self.open.condition(schema, holding=self._reads_holding, times=times)
@@ -89,9 +102,9 @@ class DetectIncidents(ComputingTool, ReferringTool):
             closes = self.close.condition(schema, times=times) if self.close else ~holds
         results = Results(context.schema, _FIELDS, self.prefix)
 
-        def follow(moments: Moments) -> pl.DataFrame:
+        def follow(moments: Moments, due: Ints | None = None) -> pl.DataFrame:
             truths = (_truth(moments.rows, each) for each in (opens, holds, closes))
-            return self._emit(moments, results, *truths)
+            return self._emit(moments, due, results, *truths)
 
         incidents = TrackOperator(
             "incidents",
@@ -100,12 +113,34 @@ class DetectIncidents(ComputingTool, ReferringTool):
             self.time_window,
             arrays={"incident": _INCIDENT},
             wants=frozenset({EXPIRY}),
-            alarming=opens,
+            alarming=lambda late: late.filter(opens),
         )
-        return [*lookups, incidents]
+        if not changing:
+            return [*before, incidents]
+
+        standing, moves = Standing(changing, schema), [each.column for each in lookups.moves]
+        followings = (fences.following(label_of(place)) for place, fences in changing.items())
+        retesting = replace(
+            incidents,
+            apply=lambda moments: follow(*_answered(moments, standing, moves)),
+            arrays={**incidents.arrays, **standing.arrays},
+            optional_arrays=frozenset(standing.arrays),
+            recall=standing.recall,
+            followings=[each for each in followings if each],
+            wants=incidents.wants | standing.wants,
+            has_fence_timers=standing.is_timed,
+            alarming=lambda late: standing.at_own_time(late).filter(opens),
+        )
+        return [*before, retesting]
 
     def _emit(
-        self, moments: Moments, results: Results, opens: Codes, holds: Codes, closes: Codes
+        self,
+        moments: Moments,
+        due: Ints | None,
+        results: Results,
+        opens: Codes,
+        holds: Codes,
+        closes: Codes,
     ) -> pl.DataFrame:
         status, start, digest = _follow(
             moments.state["incident"],
@@ -122,22 +157,39 @@ class DetectIncidents(ComputingTool, ReferringTool):
         if self.emit == "changes":
             wanted &= status != _ONGOING
         elif self.emit == "all":
-            wanted |= moments.kind != EXPIRY
+            wanted |= moments.kind <= LATE
         rows, status, start = moments.rows.filter(wanted), status[wanted], start[wanted]
-        time = moments.time[wanted]
+        time, has_expired = moments.time[wanted], moments.kind[wanted] == EXPIRY
+        # A row may be older than the fence that started its incident.
+        until = np.maximum(np.where(has_expired, ints(rows[TIME]), time), start)
 
         values = {
             "incident_id": as_ids(digest[wanted]),
             "incident_status": pl.Series(_STATUS_NAMES).gather(status),
-            "incident_duration_s": seconds(ints(rows[TIME]) - start),
-            EVENT_TIME: instants(np.where(status == _STARTED, start, time)),
+            "incident_duration_s": seconds(until - start),
+            EVENT_TIME: instants(np.where(status == _STARTED, start, np.maximum(time, start))),
         }
         if self.emit == "all":
             values = {
                 name: each.set(pl.Series(status == _NONE), None) for name, each in values.items()
             }
-        due = pl.when(pl.Series(moments.kind[wanted] == EXPIRY)).then(pl.Series(time))
-        return results.add(rows, values).with_columns(due.alias(DUE))
+        fired = pl.Series(DUE, np.where(has_expired, time, NEVER if due is None else due[wanted]))
+        return with_series(results.add(rows, values), fired.set(fired == NEVER, None))
+
+
+def _answered(moments: Moments, standing: Standing, moves: Sequence[str]) -> tuple[Moments, Ints]:
+    """With a retest for each change of an answer, and when each one's timer fired."""
+    rows, answers = standing.follow(moments)
+    at = answers["moment"]
+    kind = np.where(moments.kind[at] == TICK, np.int8(RETEST), moments.kind[at])
+    if moves and (kind == RETEST).any():
+        has_moved = pl.Series(kind != RETEST)
+        rows = with_series(rows, *(rows[name] & has_moved for name in moves))
+    time = answers["time"].copy()
+    changed = replace(
+        moments, rows=rows, kind=kind, slot=moments.slot[at], time=time, digest=moments.digest[at]
+    )
+    return changed, answers["due"]
 
 
 def _truth(rows: pl.DataFrame, condition: pl.Expr) -> Codes:
@@ -162,6 +214,7 @@ def _follow(
     starts, ids = np.zeros(len(kinds), np.int64), np.zeros(len(kinds), np.uint64)
     for at in range(len(kinds)):
         incident = incidents[slots[at]]
+        is_retest = kinds[at] == RETEST
         if kinds[at] == LATE:
             continue
         if kinds[at] == FIRST:
@@ -169,7 +222,7 @@ def _follow(
 
         if incident["phase"] == OPEN:
             ends = kinds[at] == EXPIRY or closes[at] == _TRUE
-            status[at] = _ENDED if ends else _ONGOING
+            status[at] = _ENDED if ends else _NONE if is_retest else _ONGOING
             incident["phase"] = _CALM if ends else OPEN
         elif kinds[at] != EXPIRY:
             still_holds = holds[at] == _TRUE
@@ -177,8 +230,11 @@ def _follow(
                 incident["phase"] = _CALM
             if incident["phase"] == _CALM and opens[at] == _TRUE:
                 incident["phase"], still_holds = _UNCONFIRMED, True
-                incident["start"], incident["id"] = times[at], digests[at]
-            waited = times[at] - incident["start"] >= confirm_after
+                incident["start"] = times[at]
+                incident["id"] = mix(digests[at], times[at]) if is_retest else digests[at]
+            # Only a row confirms.
+            lasted = 0 if is_retest else max(times[at] - incident["start"], 0)
+            waited = lasted >= confirm_after
             if incident["phase"] == _UNCONFIRMED and still_holds and waited:
                 status[at], incident["phase"] = _STARTED, OPEN
         starts[at], ids[at] = incident["start"], incident["id"]

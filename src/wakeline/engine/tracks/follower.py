@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from wakeline.core.columns import HIDDEN, NOW, ORDER, TIME, TRACK
+from wakeline.core.columns import FEED, HIDDEN, NOW, ORDER, TIME, TRACK
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import only, rows_at, with_series
 from wakeline.core.kernel import Indexes, Ints, frozen, ints
@@ -16,6 +16,7 @@ from wakeline.core.operators import TrackOperator
 from wakeline.core.rejects import reject
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER
+from wakeline.engine.outages import BACKLOG_WAIT, Downtime
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.tracks import saving
 from wakeline.engine.tracks.clock import (
@@ -25,9 +26,12 @@ from wakeline.engine.tracks.clock import (
     WAKE_UP,
     Schedule,
     Timing,
+    Visits,
     schedule,
 )
+from wakeline.engine.tracks.growth import growth_trouble
 from wakeline.engine.tracks.history import Past
+from wakeline.engine.tracks.lulls import Lulls
 from wakeline.engine.tracks.state import TrackState
 
 # On a repeated row: what turns a time of its track into the clock, and when the row arrived.
@@ -36,70 +40,85 @@ _SEEN = f"{HIDDEN}seen"
 # Work on every track is done in parts, so that it needs little memory.
 _SLOTS_AT_ONCE = 20_000
 _BYTES_AT_ONCE = 16 * 2**20
+_NO_FEEDS = frozen(np.zeros(0, np.int64))
 
 
 class Clock(NamedTuple):
     now: int
-    # All the time so far in which no row could reach the step.
-    downtime: int
+    downtime: Downtime
     # Where a recording ends. Rows that were held leave later, but no timer runs beyond it.
     last: int
 
 
 class Follower:
     def __init__(
-        self, name: str, operator: TrackOperator, schema: Schema, *, live: bool, grace: int = 0
+        self,
+        name: str,
+        operator: TrackOperator,
+        schema: Schema,
+        *,
+        live: bool,
+        grace: int = 0,
+        lag: int = 0,
     ) -> None:
         self._operator = operator
         self._no_rows = schema.empty()
         self._live = live
+        no_downtime = Downtime.of(0)
         self._timing = Timing(
             window=operator.time_window or NEVER,
-            downtime=0,
-            last=NEVER,
+            silence=operator.silence,
             grace=grace,
+            lag=lag,
+            backlog_wait=BACKLOG_WAIT,
             ticks=TICK in operator.wants,
             expiries=EXPIRY in operator.wants and operator.time_window is not None,
-            excuses_outages=operator.times_silence,
+            fence_timers=operator.has_fence_timers,
+            last=NEVER,
+            downtime=no_downtime.totals,
+            outage_ends=no_downtime.ends,
+            stopped=-NEVER,
+            resumed=-NEVER,
+            held=-NEVER,
         )
         self._has_timers = self._timing.ticks or self._timing.expiries
         # A live step may be given timers by a later edit, and needs the rows then.
         keeps_latest = self._has_timers or (
-            bool(operator.wants) and (live or bool(operator.following))
+            bool(operator.wants) and (live or bool(operator.followings))
         )
         self._new_state = partial(TrackState, name, operator, schema, keeps_latest=keeps_latest)
         self._state = self._new_state()
         self._gone: list[pl.Series] = []
         self._retest_at: int | None = None
+        self._lulls = Lulls.none()
+        self._now = -NEVER
 
     def step(self, rows: pl.DataFrame, clock: Clock, outcome: Outcome) -> pl.DataFrame:
         """Take the rows that have arrived, and fire the timers that the clock has passed."""
-        state, results = self._state, []
+        self._set_clock(clock)
         if self._retest_at is not None:
             at, self._retest_at = self._retest_at, None
-            return pl.concat([self.retest(at, -1), self.step(rows, clock, outcome)])
+            edited = self._retest(at, -1, self._edit_dates(at, rows))
+            return pl.concat([edited, self.step(rows, clock, outcome)])
 
-        now, downtime, last = clock
-        self._timing = self._timing._replace(downtime=downtime, last=last)
+        results = []
         if rows.height:
-            slots = state.slots_of(rows[TRACK])
-            results += self._follow(rows, slots, ints(rows[TIME]), ints(rows[NOW]), outcome)
-        if self._has_timers or self._operator.time_window:
-            waking = state.waking(now - downtime - self._timing.grace)
-            results += self._visit(waking, WAKE_UP, now, outcome)
-
-        return self._finished(results)
+            slots, feeds = self._state.slots_of(rows[TRACK]), _feeds_of(rows, clock.downtime)
+            visits = Visits(frozen(slots), ints(rows[TIME]), ints(rows[NOW]), feeds)
+            results += self._follow(rows, visits, outcome)
+        return self._finished(results + self._wake(clock.now))
 
     def retest(self, now: int, order: int) -> pl.DataFrame:
-        """Test every track against fences or settings that may have changed."""
-        state = self._state
-        active = state.where(state.clocks["status"] == ACTIVE)
-        by_name = active[state.slots.names_of(active).arg_sort().to_numpy()]
-        matters = state.changed | state.in_fences()
-        events = self._finished(self._visit(by_name, FENCES_CHANGED, now, Outcome()))
-        # A track that was in no fence and is in none has nothing new to save.
-        state.changed &= matters | state.in_fences()
-        return events.with_columns(pl.lit(order, pl.Int64).alias(ORDER))
+        """Test every track against fences that have changed, after a step up to `now`."""
+        if not self._timing.stopped < now <= self._timing.held:
+            return self._retest(now, order)
+        # The change is news, and what the clock has passed must come before it.
+        self._timing = self._timing._replace(held=now - 1)
+        self._state.wake_soon(self._state.where(self._state.fence_due < now))
+        return pl.concat([self._finished(self._wake(now)), self._retest(now, order)])
+
+    def growth_trouble(self) -> str | None:
+        return growth_trouble(self._state.clocks, self._now, self._timing)
 
     def known_fences(self) -> pl.DataFrame | None:
         return self._state.pool.fences.known() if self._state.pool else None
@@ -133,13 +152,12 @@ class Follower:
 
         If they do not fit, raises ConfigError and is left with no tracks.
         """
-        self._timing = self._timing._replace(downtime=downtime)
         try:
             restored = saving.restore(self._state, saved, fences)
         except ConfigError:
             self._state = self._new_state()
             raise
-        self._state.set_wake(restored, self._timing.window)
+        self._state.wake_soon(restored)
         if RETEST in self._operator.wants:
             self._retest_at = now
 
@@ -151,21 +169,63 @@ class Follower:
             result = _in_clock_order(result)
         return only(result, self._operator.schema.columns)
 
-    def _visit(self, slots: Indexes, why: int, now: int, outcome: Outcome) -> list[pl.DataFrame]:
+    def _set_clock(self, clock: Clock) -> None:
+        self._now, (totals, ends, _, stopped, resumed) = clock.now, clock.downtime
+        self._timing = self._timing._replace(
+            last=clock.last,
+            downtime=totals,
+            outage_ends=ends,
+            stopped=stopped,
+            resumed=resumed,
+            held=resumed + BACKLOG_WAIT if resumed - stopped > BACKLOG_WAIT else -NEVER,
+        )
+
+    def _edit_dates(self, at: int, rows: pl.DataFrame) -> Ints:
+        """By slot. An edit during a stop counts from its end, or from a row logged before that."""
+        slots = self._state.slots_of(rows[TRACK])
+        dates = np.full(len(self._state.clocks), min(max(at, self._timing.resumed), self._now))
+        np.minimum.at(dates, slots, ints(rows[NOW]))
+        limited: Ints = np.minimum(dates - self._timing.lag, self._timing.last)
+        return limited
+
+    def _retest(self, now: int, order: int, dates: Ints | None = None) -> pl.DataFrame:
+        state = self._state
+        active = state.where(state.clocks["status"] == ACTIVE)
+        by_name = active[state.slots.names_of(active).arg_sort().to_numpy()]
+        matters = state.changed | state.in_fences()
+        before = {name: array.copy() for name, array in state.arrays.items()}
+        events = self._finished(self._visit(by_name, FENCES_CHANGED, now, dates))
+        # A track that was in no fence and is in none has nothing new to save.
+        for name, array in state.arrays.items():
+            matters |= array != before[name]
+        state.changed &= matters | state.in_fences()
+        return events.with_columns(pl.lit(order, pl.Int64).alias(ORDER))
+
+    def _wake(self, now: int) -> list[pl.DataFrame]:
+        if not (self._has_timers or self._operator.time_window):
+            return []
+        return self._visit(self._state.waking(now, self._timing), WAKE_UP, now)
+
+    def _visit(
+        self, slots: Indexes, why: int, now: int, dates: Ints | None = None
+    ) -> list[pl.DataFrame]:
         """Look at tracks that have no new row."""
         results = []
         for part in self._in_parts(slots) if len(slots) else ():
             times, nows = (frozen(np.full(len(part), value)) for value in (why, now))
-            results += self._follow(self._no_rows, part, times, nows, outcome)
+            visits = Visits(frozen(part), times, nows, _NO_FEEDS)
+            results += self._follow(self._no_rows, visits, Outcome(), dates)
         return results
 
     def _follow(
-        self, rows: pl.DataFrame, slots: Indexes, times: Ints, nows: Ints, outcome: Outcome
+        self, rows: pl.DataFrame, visits: Visits, outcome: Outcome, dates: Ints | None = None
     ) -> list[pl.DataFrame]:
-        state, timing = self._state, self._timing
+        state, timing, slots = self._state, self._timing, visits.slots
         room = Schedule.empty(len(slots) * (1 + timing.ticks + timing.expiries))
-        count = schedule(state.clocks, slots, times, nows, timing, room)
+        count = schedule(state.clocks, visits, timing, self._lulls, room)
         plan = Schedule._make(array[:count] for array in room)
+        if dates is not None:
+            plan.clock["date"] = np.maximum(plan.clock["date"], dates[plan.slot])
         touched = state.distinct(slots)
 
         results = []
@@ -177,22 +237,24 @@ class Follower:
                 else:
                     pasts[name] = history.advance(rows, plan, touched)
             if count > rows.height:
-                rows = _with_repeats(rows, plan, pasts["latest"], nows)
+                rows = _with_repeats(rows, plan, pasts["latest"], visits.nows)
             self._note_late(rows, plan, outcome)
             moments = Moments(
                 rows,
                 plan.kind,
                 plan.slot,
                 plan.time,
+                plan.clock,
                 plan.digest,
                 state.arrays,
                 state.due,
+                state.fence_due,
                 lambda back: pasts["recall"].earlier(back),
             )
             results.append(self._operator.apply(moments))
 
         state.changed[touched] = True
-        state.set_wake(touched, timing.window)
+        state.set_wake(touched, timing)
         if len(gone := state.let_go(touched)) and self._live:
             self._gone.append(gone)
         return results
@@ -210,8 +272,16 @@ class Follower:
         outcome.late.append(late[ORDER])
         if self._operator.alarming is not None:
             reason = "It meets the open condition, but is earlier than its track's latest row."
-            missed = reject(late.filter(self._operator.alarming), reason, dropped=False)
+            missed = reject(self._operator.alarming(late), reason, dropped=False)
             outcome.set_aside(self._state.name.partition("/")[0], missed)
+
+
+def _feeds_of(rows: pl.DataFrame, downtime: Downtime) -> Ints:
+    """Each row's place in the totals of downtime."""
+    if not downtime.feeds or FEED not in rows:
+        return _NO_FEEDS
+    places = rows[FEED].cast(pl.Enum(downtime.feeds), strict=False).to_physical()
+    return ints((places.cast(pl.Int64) + 1).fill_null(0))
 
 
 def _with_repeats(rows: pl.DataFrame, plan: Schedule, latest: Past, nows: Ints) -> pl.DataFrame:

@@ -12,12 +12,14 @@ from wakeline.core.frames import frame_of, rows_at, with_series, without
 from wakeline.core.kernel import Indexes, Records, frozen, kernel
 from wakeline.core.pool import END, Pool
 from wakeline.core.schema import conform, fitted
+from wakeline.core.spelling import composed, respelled
 from wakeline.engine.tracks.clock import ACTIVE
 from wakeline.engine.tracks.state import TrackState
 
 _TRACK = "track"
 _CLOCK = "clock"
 _POOL = "pool"
+_TOOL = "tool."
 
 
 def save(state: TrackState, slots: Indexes, gone: Sequence[pl.Series] = ()) -> pl.DataFrame:
@@ -40,6 +42,7 @@ def restore(
     """Load tables from `save`, newest first, into an empty state. Returns the slots filled."""
     stays = []
     for table in saved:
+        table = with_series(table, composed(table[_TRACK]))
         table = table.unique(_TRACK, keep="last", maintain_order=True)
         slots = state.slots_of(table[_TRACK])
         # Until the end, `changed` marks the tracks that a newer table has had.
@@ -60,8 +63,13 @@ def restore(
 
 
 def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> None:
+    clocks = table[_CLOCK].struct.unnest()
+    for name in clocks.columns:
+        state.clocks[name][slots] = clocks[name].to_numpy()
     for name, array in _arrays(state).items():
-        array[slots] = _from_series(table.get_column(name, default=None), array)
+        is_lacking = name not in table and name.removeprefix(_TOOL) in state.optional_arrays
+        if name != _CLOCK and not is_lacking:
+            array[slots] = _from_series(table.get_column(name, default=None), array)
     for name, history in state.histories.items():
         for back in range(1, history.depth + 1):
             if (column := f"{name}.{back}") in table:
@@ -70,7 +78,7 @@ def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> No
 
 
 def _arrays(state: TrackState) -> dict[str, Records]:
-    own = {f"tool.{name}": array for name, array in state.arrays.items()}
+    own = {_TOOL + name: array for name, array in state.arrays.items()}
     return {_CLOCK: state.clocks, "due": state.due, **own}
 
 
@@ -109,9 +117,8 @@ def _save_pool(pool: Pool, slots: Indexes) -> pl.Series:
 def _restore_pool(pool: Pool, flat: pl.DataFrame, fences: pl.DataFrame | None) -> None:
     if flat.is_empty():
         return
-    flat = flat.with_columns(fence=pl.Series(pool.fences.numbers(flat["fence"], fences))).sort(
-        "slot", "fence"
-    )
+    numbers = pool.fences.numbers(respelled(flat["fence"], pool.fences.ids), fences)
+    flat = flat.with_columns(fence=pl.Series(numbers)).sort("slot", "fence")
     following = pl.int_range(1, pl.len() + 1, dtype=pl.Int32)
     link = pl.when(pl.col("slot").is_last_distinct()).then(END).otherwise(following)
     fields = flat.select(link.alias("next"), pl.exclude("slot"))

@@ -4,12 +4,13 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.digest import digest_texts
-from wakeline.core.kernel import Flags, Indexes, Ints, Records, kernel
+from wakeline.core.kernel import Flags, Indexes, Ints, Records, frozen, kernel
 from wakeline.core.operators import TrackOperator
 from wakeline.core.pool import END
 from wakeline.core.schema import Schema
+from wakeline.core.spelling import composed
 from wakeline.core.units import NEVER
-from wakeline.engine.tracks.clock import ACTIVE, TRACK_CLOCK, UNUSED, wake_times
+from wakeline.engine.tracks.clock import ACTIVE, TRACK_CLOCK, UNUSED, Timing, wake_times
 from wakeline.engine.tracks.history import History
 from wakeline.engine.tracks.row_store import grown
 from wakeline.engine.tracks.slots import Slots
@@ -27,11 +28,13 @@ class TrackState:
         self.slots = Slots()
         self.clocks: Records = np.zeros(0, TRACK_CLOCK)
         self.due: Ints = np.zeros(0, np.int64)
+        self.fence_due: Ints = np.zeros(0, np.int64)
         self._wake: Ints = np.zeros(0, np.int64)
         # No track needs a look before this.
         self._first_wake = NEVER
         self.changed: Flags = np.zeros(0, np.bool_)
         self.arrays = {key: np.zeros(0, kind) for key, kind in operator.arrays.items()}
+        self.optional_arrays = operator.optional_arrays
         self.pool = operator.pool
         self.bytes_a_slot = sum(kind.itemsize for kind in (TRACK_CLOCK, *operator.arrays.values()))
 
@@ -45,6 +48,10 @@ class TrackState:
     def slots_of(self, tracks: pl.Series) -> Indexes:
         """Each row's slot, with room made for new tracks."""
         slots, new = self.slots.assign(tracks)
+        # Only composed ids are kept, so any other is new, and known tracks need no look.
+        if len(new) and not composed(names := tracks.gather(new)).equals(names):
+            self.slots.release(slots[new])
+            slots, new = self.slots.assign(composed(tracks))
         if len(self.clocks) < self.slots.capacity:
             self._resize(self.slots.capacity)
         if len(new):
@@ -63,16 +70,25 @@ class TrackState:
             return np.unique(slots)
         return self.where(_flagged(slots, len(self.clocks)))
 
-    def set_wake(self, slots: Indexes, window: int) -> None:
-        self._wake[slots] = times = wake_times(self.clocks.take(slots), self.due[slots], window)
+    def set_wake(self, slots: Indexes, timing: Timing) -> None:
+        self._wake[slots] = times = wake_times(
+            self.clocks, self.due, self.fence_due, frozen(slots), timing
+        )
         self._first_wake = int(times.min(initial=self._first_wake))
 
-    def waking(self, before: int) -> Indexes:
+    def wake_soon(self, slots: Indexes) -> None:
+        """Have the next `waking` work out when these tracks need a look."""
+        self._wake[slots] = self._first_wake = -NEVER
+
+    def waking(self, now: int, timing: Timing) -> Indexes:
         """The tracks that need a look, though they have no row."""
-        if self._first_wake >= before:
+        if self._first_wake >= now:
             return np.zeros(0, np.int32)
-        self._first_wake = int(self._wake.min())
-        return self.where(self._wake < before)
+        slots = self.where(self._wake < now)
+        # There may have been an outage since they were set.
+        self.set_wake(slots, timing)
+        self._first_wake = int(self._wake.min(initial=NEVER))
+        return slots[self._wake[slots] < now]
 
     def let_go(self, slots: Indexes) -> pl.Series:
         """Free what these tracks no longer need. Returns those that are gone altogether."""
@@ -80,7 +96,7 @@ class TrackState:
         ended, gone = slots[status != ACTIVE], slots[status == UNUSED]
         if not len(ended):
             return _NO_TRACKS
-        self.due[ended] = NEVER
+        self.due[ended] = self.fence_due[ended] = NEVER
         for history in self.histories.values():
             history.forget(ended)
         names = self.slots.names_of(gone)
@@ -92,6 +108,7 @@ class TrackState:
     def _resize(self, size: int) -> None:
         self.clocks = grown(self.clocks, size)
         self.due = grown(self.due, size, NEVER)
+        self.fence_due = grown(self.fence_due, size, NEVER)
         self._wake = grown(self._wake, size, NEVER)
         self.changed = grown(self.changed, size)
         self.arrays = {key: grown(array, size) for key, array in self.arrays.items()}

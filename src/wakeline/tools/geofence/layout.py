@@ -21,7 +21,7 @@ DWELLING = 4  # a visit whose `dwell` has fired
 STAY = [("start", np.int64), ("id", np.uint64), ("phase", np.int8), ("cause", np.int8)]
 TRACK_STATE = np.dtype(
     [
-        # Timers may run ahead of a track's rows. Fences are never judged at a time before this.
+        # The clock may run ahead of a track's rows. A stay that it ended by then stays ended.
         ("judged", np.int64),
         ("located", np.bool_),
     ],
@@ -76,6 +76,7 @@ class Work(NamedTuple):
     kinds: Codes
     slots: Indexes
     times: Ints
+    clocks: Records
     digests: Digests
     row_times: Ints
     hits: Records
@@ -83,6 +84,7 @@ class Work(NamedTuple):
     fences: Records
     tracks: Records
     due: Ints
+    fence_due: Ints
     stays: Records
     first: Indexes
     free: Indexes

@@ -41,7 +41,8 @@ class Geofence(ComputingTool, ReferringTool):
 
     For one observation, visits that end come first, then crossings by time, then visits that
     begin; otherwise fences keep their order. A fence with an `end_time` counts from its `time`
-    until then. A line or polygon is inside a fence when any part of it is.
+    until then, by the clock, however old a track's last position is. A line or polygon is inside
+    a fence when any part of it is.
 
     ```yaml
     visits: {tool: geofence, with: zones, exit_margin: 20 m, dwell_after: 30 min}
@@ -113,7 +114,8 @@ class Geofence(ComputingTool, ReferringTool):
             arrays={"track": TRACK_STATE},
             pool=watch.pool,
             recall=Recall(last_position, positioned=True) if recalls else None,
-            following=following,
+            followings=(following,) if following else (),
             wants=frozenset({EXPIRY, RETEST, TICK} if watch.has_timers else {EXPIRY, RETEST}),
+            has_fence_timers=watch.has_timers,
         )
         return [operator]

@@ -3,7 +3,7 @@
 from wakeline.core import pool
 from wakeline.core.digest import mix
 from wakeline.core.kernel import Flags, Record, Records, inline, kernel
-from wakeline.core.moments import EXPIRY, FIRST, LATE, RETEST, TICK
+from wakeline.core.moments import EXPIRY, FIRST, LATE, RETEST, TICK, is_missed
 from wakeline.core.pool import END
 from wakeline.core.units import NEVER
 from wakeline.geo.prefetch import AHEAD, prefetch, prefetch_ahead
@@ -31,6 +31,8 @@ from wakeline.tools.geofence.layout import (
 
 # A moment's part of the hits or passages: the first, and one past the last.
 Span = tuple[int, int]
+# In place of a phase, where the track has no stay.
+_NO_STAY = -1
 
 
 @kernel
@@ -48,9 +50,9 @@ def follow(work: Work, rules: Rules, has_position: Flags, has_timers: bool) -> N
             track["located"], track["judged"] = False, -NEVER
 
         if kind == TICK:
-            while work.due[slot] < work.times[moment]:
-                _fire_next_timer(work, rules, moment)
-                work.due[slot] = _next_timer(work, rules, slot)[0]
+            while _fire_next_timer(work, rules, moment):
+                pass
+            _set_timers(work, rules, moment)
         elif kind == EXPIRY:
             _expire(work, rules, moment)
         elif kind != LATE and has_position[moment]:
@@ -59,7 +61,9 @@ def follow(work: Work, rules: Rules, has_position: Flags, has_timers: bool) -> N
                 _end_visits(work, rules, moment, hits)
                 _cross(work, rules, moment, hits, passages)
                 _begin_visits(work, rules, moment, hits)
-                work.due[slot] = _next_timer(work, rules, slot)[0] if has_timers else NEVER
+                work.due[slot] = NEVER
+                if has_timers:
+                    _set_timers(work, rules, moment)
             track["located"] = True
 
 
@@ -84,29 +88,53 @@ def _find_hit(work: Work, hits: Span, fence: int) -> int:
 
 
 @inline
-def _standing(work: Work, moment: int, hit: int) -> int:
-    """VISITING if the hit's fence counts for this track now; else WAITING or IGNORED."""
-    fence = work.fences[work.hits[hit]["fence"]]
-    now = max(work.times[moment], work.tracks[work.slots[moment]]["judged"])
-    if not work.hits[hit]["matches"] or now > fence["end"] or fence["start"] > fence["end"]:
+def _event_time(work: Work, moment: int) -> int:
+    return int(work.clocks[moment]["date"] if work.kinds[moment] == RETEST else work.times[moment])
+
+
+@inline
+def _note_judged(work: Work, slot: int, time: int) -> None:
+    work.tracks[slot]["judged"] = max(work.tracks[slot]["judged"], time)
+
+
+@inline
+def _standing(work: Work, moment: int, hit: int, phase: int) -> int:
+    """VISITING if the hit's fence counts for this track now; else WAITING or IGNORED.
+
+    A row counts at its own time, but takes back nothing that the clock has decided.
+    """
+    fence, now = work.fences[work.hits[hit]["fence"]], work.times[moment]
+    start, end, is_retest = fence["start"], fence["end"], work.kinds[moment] == RETEST
+    if not work.hits[hit]["matches"] or start > end:
         return IGNORED
-    return WAITING if now < fence["start"] else VISITING
+    if phase == IGNORED:
+        now = max(now, work.tracks[work.slots[moment]]["judged"])
+    elif phase == WAITING and is_retest:
+        if is_missed(work.clocks[moment], work.row_times[moment], start, end):
+            return WAITING
+    elif phase >= UNCONFIRMED and (not is_retest or start <= work.clocks[moment]["date"]):
+        now = max(now, start)
+    if now > end:
+        return IGNORED
+    return WAITING if now < start else VISITING
 
 
 @inline
 def _end_visits(work: Work, rules: Rules, moment: int, hits: Span) -> None:
-    slot, time = work.slots[moment], work.times[moment]
+    slot, time = work.slots[moment], _event_time(work, moment)
     at = work.first[slot]
     while at != END:
         stay = work.stays[at]
         following = stay["next"]
         hit = _find_hit(work, hits, stay["fence"])
-        standing = IGNORED if hit == END else _standing(work, moment, hit)
+        standing = IGNORED if hit == END else _standing(work, moment, hit, stay["phase"])
         if standing != VISITING:
             if stay["phase"] >= VISITING:
                 moved = hit == END and work.kinds[moment] != RETEST
                 event, cause = (EXIT, MOVED) if moved else (LOST, FENCE_CHANGED)
                 emit(work, rules, moment, stay, event, cause, time, NEVER)
+                if work.kinds[moment] == RETEST and hit != END and standing == IGNORED:
+                    _note_judged(work, slot, work.times[moment])
             stay["phase"] = standing
         # The margin keeps a visit going, but nothing else.
         if hit == END or (stay["phase"] < UNCONFIRMED and not work.hits[hit]["inside"]):
@@ -116,7 +144,7 @@ def _end_visits(work: Work, rules: Rules, moment: int, hits: Span) -> None:
 
 @inline
 def _begin_visits(work: Work, rules: Rules, moment: int, hits: Span) -> None:
-    slot, time, is_row = work.slots[moment], work.times[moment], work.kinds[moment] != RETEST
+    slot, time, is_row = work.slots[moment], _event_time(work, moment), work.kinds[moment] != RETEST
     for hit in range(hits[0], hits[1]):
         if not work.hits[hit]["inside"]:
             continue
@@ -125,21 +153,20 @@ def _begin_visits(work: Work, rules: Rules, moment: int, hits: Span) -> None:
         cause = FENCE_CHANGED
         if at == END:
             at = pool.add(work.stays, work.first, work.free, slot, fence)
-            work.stays[at]["phase"] = IGNORED
+            work.stays[at]["phase"] = _NO_STAY
             if is_row:
                 cause = MOVED if work.tracks[slot]["located"] else FIRST_SEEN
         stay = work.stays[at]
 
         if stay["phase"] < UNCONFIRMED:
-            stay["phase"] = _standing(work, moment, hit)
+            stay["phase"] = _standing(work, moment, hit, stay["phase"])
             if stay["phase"] == VISITING:
-                _open(work, moment, stay, cause, max(time, work.fences[fence]["start"]))
-                if not is_row:
-                    work.tracks[slot]["judged"] = max(time, work.tracks[slot]["judged"])
+                start = min(max(time, work.fences[fence]["start"]), work.fences[fence]["end"])
+                _open(work, moment, stay, cause, start)
         if stay["phase"] == UNCONFIRMED:
             _confirm(work, rules, moment, stay, time if is_row else stay["start"], NEVER)
         # A visit can be confirmed after its dwell was due.
-        if stay["phase"] == VISITING and stay["start"] + rules.dwell_after < time:
+        if is_row and stay["phase"] == VISITING and stay["start"] + rules.dwell_after < time:
             _dwell(work, rules, moment, stay, NEVER)
 
 
@@ -186,7 +213,7 @@ def _cross(work: Work, rules: Rules, moment: int, hits: Span, passages: Span) ->
         _open(work, moment, stay, CROSSED, passage["start"])
         stay["phase"] = VISITING
         hit = _find_hit(work, hits, passage["fence"])
-        ends_in_margin = hit != END and _standing(work, moment, hit) == VISITING
+        ends_in_margin = hit != END and _standing(work, moment, hit, _NO_STAY) == VISITING
         if not (passage["event"] == EXIT and passage["is_last"] and ends_in_margin):
             emit(work, rules, moment, stay, passage["event"], CROSSED, passage["time"], NEVER)
             pool.remove(work.stays, work.first, work.free, slot, at)
@@ -195,41 +222,84 @@ def _cross(work: Work, rules: Rules, moment: int, hits: Span, passages: Span) ->
 
 
 @inline
-def _next_timer(work: Work, rules: Rules, slot: int) -> tuple[int, int]:
-    """When the track's first timer is due, and for which stay."""
-    soonest, whose = NEVER, END
-    at = work.first[slot]
-    while at != END:
-        stay = work.stays[at]
-        fence = work.fences[stay["fence"]]
-        due = NEVER if stay["phase"] == IGNORED else fence["end"]
-        if stay["phase"] == WAITING:
-            # A fence counts from the very instant that it begins.
-            due = fence["start"] - 1
-        elif stay["phase"] == VISITING and rules.dwell_after != NEVER:
-            due = min(due, stay["start"] + rules.dwell_after)
-        if due < soonest:
-            soonest, whose = due, at
-        at = stay["next"]
-    return soonest, whose
+def _fence_due(work: Work, stay: Record) -> int:
+    if stay["phase"] == IGNORED:
+        return NEVER
+    fence = work.fences[stay["fence"]]
+    # A fence counts from the very instant that it begins.
+    return int(fence["start"] - 1 if stay["phase"] == WAITING else fence["end"])
 
 
 @inline
-def _fire_next_timer(work: Work, rules: Rules, moment: int) -> None:
-    track = work.tracks[work.slots[moment]]
-    due, at = _next_timer(work, rules, work.slots[moment])
-    stay = work.stays[at]
-    if stay["phase"] == VISITING and due == stay["start"] + rules.dwell_after:
-        _dwell(work, rules, moment, stay, due)
-        return
-    track["judged"] = max(track["judged"], due + 1)
-    if stay["phase"] == WAITING:
+def _dwell_due(rules: Rules, stay: Record) -> int:
+    has_timer = stay["phase"] == VISITING and rules.dwell_after != NEVER
+    return int(stay["start"] + rules.dwell_after) if has_timer else NEVER
+
+
+@inline
+def _timer(work: Work, rules: Rules, moment: int, stay: Record, is_dwell: bool) -> tuple[int, int]:
+    """When a timer is due on the track's clock, and on the fences'. One at least is NEVER."""
+    row_time = work.row_times[moment]
+    if is_dwell:
+        # A visit that no row has shown yet has only the fences' clock to go by.
+        due = _dwell_due(rules, stay)
+        return (NEVER, due) if stay["start"] > row_time else (due, NEVER)
+    fence = work.fences[stay["fence"]]
+    missed = is_missed(work.clocks[moment], row_time, fence["start"], fence["end"])
+    return NEVER, NEVER if missed and stay["phase"] == WAITING else _fence_due(work, stay)
+
+
+@inline
+def _set_timers(work: Work, rules: Rules, moment: int) -> None:
+    slot, soonest, soonest_fence = work.slots[moment], NEVER, NEVER
+    at = work.first[slot]
+    while at != END:
+        for is_dwell in (True, False):
+            due, fence_due = _timer(work, rules, moment, work.stays[at], is_dwell)
+            soonest, soonest_fence = min(soonest, due), min(soonest_fence, fence_due)
+        at = work.stays[at]["next"]
+    work.due[slot], work.fence_due[slot] = soonest, soonest_fence
+
+
+@inline
+def _fire_next_timer(work: Work, rules: Rules, moment: int) -> bool:
+    """Those that the clock has passed come first, and then those before the next row."""
+    clock = work.clocks[moment]
+    first, whose, dwells = (NEVER, NEVER), END, False
+    at = work.first[work.slots[moment]]
+    while at != END:
+        stay = work.stays[at]
+        for is_dwell in (True, False):
+            due = _dwell_due(rules, stay) if is_dwell else _fence_due(work, stay)
+            by_track, by_fences = _timer(work, rules, moment, stay, is_dwell)
+            fired = max(by_fences, clock["earliest"])
+            if by_track < work.times[moment]:
+                fired = max(by_track + clock["lead"], clock["known"])
+            order = fired if fired < clock["now"] else NEVER, due
+            has_passed = fired < clock["now"] or due < clock["row"] or by_track < work.times[moment]
+            if has_passed and order < first:
+                first, whose, dwells = order, at, is_dwell
+        at = stay["next"]
+    if whose != END:
+        fired = NEVER if first[0] == NEVER else first[0] - clock["lead"]
+        _fire(work, rules, moment, work.stays[whose], dwells, fired)
+    return whose != END
+
+
+@inline
+def _fire(work: Work, rules: Rules, moment: int, stay: Record, is_dwell: bool, fired: int) -> None:
+    due = _fence_due(work, stay)
+    # A fence may end by the clock before a slow track's own time has come to its dwell.
+    if is_dwell or _dwell_due(rules, stay) <= due < NEVER:
+        _dwell(work, rules, moment, stay, fired)
+    elif stay["phase"] == WAITING:
         _open(work, moment, stay, FENCE_CHANGED, due + 1)
-        _confirm(work, rules, moment, stay, due + 1, due)
-        return
-    if stay["phase"] >= VISITING:
-        emit(work, rules, moment, stay, LOST, FENCE_CHANGED, due, due)
-    stay["phase"] = IGNORED
+        _confirm(work, rules, moment, stay, due + 1, fired)
+    else:
+        if stay["phase"] >= VISITING:
+            emit(work, rules, moment, stay, LOST, FENCE_CHANGED, due, fired)
+        stay["phase"] = IGNORED
+        _note_judged(work, work.slots[moment], due + 1)
 
 
 @inline

@@ -1,17 +1,19 @@
 """Operators that work out `prev`, `inside` and the like before an expression is evaluated."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.columns import END_TIME, ID
 from wakeline.core.errors import under
 from wakeline.core.operators import Operator, Recall, TrackOperator
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import Context, Reference, ReferringTool
 from wakeline.expr.lookups import Lookup, Place, Previous, RunTimes
 from wakeline.tools.parts.changing_rows import reference_rows
-from wakeline.tools.parts.matcher import Matcher, Matches, Question, needs_of
+from wakeline.tools.parts.matcher import MOVES, Matcher, Matches, Question, needs_of
+from wakeline.tools.parts.reference_rows import ReferenceRows
 
 Setting = tuple[str, ...]
 
@@ -42,11 +44,13 @@ class Lookups:
         ]
 
     def operators(
-        self, schema: Schema, context: Context, label: str = ""
+        self, schema: Schema, context: Context, label: str = "", but: Container[Lookup] = ()
     ) -> tuple[Sequence[Operator], Schema]:
         """Operators that add one hidden column a lookup, and the schema after them."""
         operators = []
         for lookup, setting in self._settings.items():
+            if lookup in but:
+                continue
             with under(*setting):
                 if isinstance(lookup, Previous):
                     operator = _previous(lookup, schema, self._tool.time_window, label)
@@ -55,6 +59,25 @@ class Lookups:
             operators.append(operator)
             schema = operator.schema
         return operators, schema
+
+    @property
+    def moves(self) -> list[Place]:
+        return [e for e in self._settings if isinstance(e, Place) and e.relation in MOVES]
+
+    def changing_fences(self, context: Context) -> dict[Place, ReferenceRows]:
+        """For each `inside` and `near` whose answer may change while a track stands still."""
+        found = {}
+        for lookup, setting in self._settings.items():
+            if isinstance(lookup, Place) and _may_change(lookup, context):
+                with under(*setting):
+                    found[lookup] = _fences(lookup, context, self._tool)
+        return found
+
+
+def label_of(lookup: Place) -> str:
+    """Names its saved state."""
+    reach = f", {lookup.distance} m" if lookup.distance else ""
+    return f"{lookup.relation}({lookup.fences}{reach})"
 
 
 def run_times(context: Context) -> RunTimes:
@@ -73,21 +96,35 @@ def _previous(lookup: Previous, schema: Schema, time_window: int | None, label: 
     )
 
 
-def _place(
-    lookup: Place, schema: Schema, context: Context, tool: ReferringTool, label: str
-) -> Operator:
+def _may_change(lookup: Place, context: Context) -> bool:
+    referenced = context.referenced[lookup.fences]
+    columns = referenced.table.schema.columns
+    # Other tracks are no fences: each of their rows would cost a pass over all tracks.
+    are_tracks = referenced.changes and ID not in columns
+    if lookup.relation in MOVES or referenced.is_own or (are_tracks and lookup.relation == "near"):
+        return False
+    is_edited = context.live or context.occasion.carries_state
+    return is_edited or referenced.changes or END_TIME in columns
+
+
+def _fences(lookup: Place, context: Context, tool: ReferringTool) -> ReferenceRows:
     fences = reference_rows(context.referenced[lookup.fences], tool.with_window)
     if lookup.relation != "near":
         fences.check_inside()
+    return fences
+
+
+def _place(
+    lookup: Place, schema: Schema, context: Context, tool: ReferringTool, label: str
+) -> Operator:
     question = Question(lookup.relation, lookup.distance if lookup.relation == "near" else None)
 
     def add_answer(rows: pl.DataFrame, matches: Matches) -> pl.DataFrame:
         answer = pl.when(pl.Series(matches.known)).then(pl.Series(matches.holds))
         return rows.with_columns(answer.alias(lookup.column))
 
-    reach = f", {lookup.distance} m" if lookup.distance else ""
-    return Matcher(question, schema, fences).operator(
-        f"{label}{lookup.relation}({lookup.fences}{reach})",
+    return Matcher(question, schema, _fences(lookup, context, tool)).operator(
+        label + label_of(lookup),
         schema.with_columns({lookup.column: pl.Boolean()}),
         add_answer,
         tool.time_window,

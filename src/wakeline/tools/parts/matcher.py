@@ -102,7 +102,7 @@ class Matcher:
             lambda moments: finish(moments.rows, self._match_moves(moments)),
             time_window,
             recall=Recall(position, positioned=True),
-            following=following,
+            followings=(following,) if following else (),
         )
 
     def _match(self, rows: pl.DataFrame) -> Matches:
