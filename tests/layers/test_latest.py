@@ -1,6 +1,10 @@
 import random
 
+import polars as pl
+import pytest
+
 from tests.layers.support import NOON, Live, batch, fixes, layers
+from wakeline.core.columns import X
 from wakeline.core.units import HOUR, wall_time
 from wakeline.store.layers import NUMBER, latest
 
@@ -33,6 +37,24 @@ def test_it_matches_a_row_by_row_rule(tmp_path, monkeypatch):
         assert layer.select().select("id", "n", NUMBER).rows() == expected
     assert current(tmp_path) == expected
     assert layer.manifest.snapshot().tail.height < 100
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_a_track_has_its_latest_fields_and_its_latest_position_in_any_order(tmp_path, is_live):
+    chance = random.Random(2)
+    seconds = chance.sample(range(120), 120)
+    rows = [(n, f"t{chance.randrange(9)}", chance.choice([None, None, n / 2])) for n in seconds]
+    live = Live(tmp_path, keep="latest")
+    for end in range(10, 121, 10):
+        ns, tracks, lons = zip(*rows[end - 10 : end], strict=True)
+        new = fixes(ns, track=tracks, lon=pl.Series(lons, dtype=pl.Float64))
+        live.send(new) if is_live else batch(tmp_path, new[:4], new[4:], keep="latest")
+        rule = {}
+        for n, track, lon in sorted(rows[:end]):
+            lon = rule.get(track, [None] * 3)[2] if lon is None else lon
+            rule[track] = track, n, lon, lon
+        found = layers(tmp_path).open("ships").select().select("id", "n", "lon", X)
+        assert sorted(found.rows()) == sorted(rule.values())
 
 
 def test_batch_runs_keep_each_tracks_number(tmp_path):

@@ -130,6 +130,17 @@ def test_a_row_with_no_position_leaves_its_feature_where_it_was(peer):
     assert (peer.values("n"), peer.features[1]["geometry"]["x"]) == ([(2,)], 10.001)
 
 
+def test_a_row_with_no_position_keeps_the_coordinates_and_a_fix_of_its_batch():
+    def nowhere(n):
+        return make_rows([n]).with_columns(pl.lit(None, pl.Float64).alias(c) for c in (X, "lon"))
+
+    with closing(Service(n="Integer", vehicle="String", t="Date", lon="Double")) as peer:
+        for rows in (pl.concat([make_rows([1]), nowhere(2)]), nowhere(3)):
+            peer.append(rows, keep="latest")
+        assert peer.values("n", "lon") == [(3, 10.001)]
+        assert peer.features[1]["geometry"]["x"] == 10.001
+
+
 def test_a_refused_update_gives_way_to_the_row_before(peer):
     rows = make_rows(range(4), {2: "refused", 3: "refused"})
     assert sorted(peer.append(rows, keep="latest")) == [2, 3]

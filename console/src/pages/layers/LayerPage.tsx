@@ -1,8 +1,8 @@
 import { useMutation, useQuery } from "@tanstack/react-query";
-import { ArrowLeft, Trash2 } from "lucide-react";
+import { ArrowLeft, Lock, Trash2 } from "lucide-react";
 import { useState } from "react";
 import { useNavigate } from "react-router";
-import { api, reply } from "../../api/client";
+import { ApiError, api, reply } from "../../api/client";
 import { queries } from "../../api/queries";
 import {
   Badge,
@@ -19,6 +19,7 @@ import {
 import { Addresses } from "./Addresses";
 import { LayerRows } from "./LayerRows";
 import { keeping } from "./layer";
+import { Notices } from "./Notices";
 
 export function LayerPage({ name }: { name: string }) {
   const [tab, setTab] = useState<"table" | "map" | "addresses">("table");
@@ -39,12 +40,26 @@ export function LayerPage({ name }: { name: string }) {
       toast(`Deleted ${name}.`);
     },
   });
+  const unpublishing = useMutation({
+    mutationFn: () => api.POST("/api/layers/{name}/unpublish", { params }),
+    async onSuccess() {
+      await queries.invalidateQueries({ queryKey: ["layers"] });
+      toast(`${name} needs a token now.`);
+    },
+  });
+  // A layer that cannot be read can still be deleted.
+  const exists = layer.data || (layer.error instanceof ApiError && layer.error.status === 424);
   const actions = (
     <>
       <LinkButton variant="quiet" icon={ArrowLeft} to="/layers">
         All layers
       </LinkButton>
-      {layer.data && (
+      {(layer.data?.public || layer.data?.withheld) && (
+        <Button icon={Lock} busy={unpublishing.isPending} onClick={() => unpublishing.mutate()}>
+          Unpublish
+        </Button>
+      )}
+      {exists && (
         <Button icon={Trash2} onClick={() => setDeleting(true)}>
           Delete
         </Button>
@@ -62,6 +77,7 @@ export function LayerPage({ name }: { name: string }) {
                 {keeping(found)} · {plural(found.rows, "row")} · {formatBytes(found.bytes)}
               </span>
             </div>
+            <Notices layer={found} />
             <Tabs
               label="Views of the layer"
               tabs={{

@@ -1,0 +1,107 @@
+"""Runs by hand, and runs that follow each other, add no row and no visit twice."""
+
+from copy import copy
+
+import pytest
+
+from tests.harness import IN_SQUARE, VANS, as_sent, column, van
+from tests.outputs.receiver import receiver  # noqa: F401
+from tests.schedules.support import NEW_ROWS, Folder
+from wakeline.core.errors import ConfigError
+
+MINUTE, HOUR = 60, 3600
+HOURLY = {"every": "1 h"}
+KEPT = {"type": "layer", "name": "kept", "write": "append"}
+# One every ten minutes, from two hours before START. Each has its minute as `v`.
+ROWS = as_sent([van(minute * MINUTE, v=minute) for minute in range(-120, 240, 10)])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def last(period):
+    return {"rows": {"type": "inline", "rows": ROWS, "period": period, **VANS}}
+
+
+def kept(folder, field="v"):
+    return folder.layer("kept")[field].to_list()
+
+
+@pytest.mark.parametrize("schedule", [None, HOURLY])
+def test_runs_by_hand_and_the_next_add_each_row_once(folder, receiver, schedule):  # noqa: F811
+    outputs = {
+        "kept": KEPT,
+        "hook": {"type": "webhook", "url": receiver.url},
+        "report": {"type": "file", "path": "../out.jsonl"},
+    }
+    folder.write(schedule=schedule, sources=last("1 h"), outputs=outputs)
+    for minute in (0, 25, 25, 26, 60):
+        folder.run(minute * MINUTE)
+        # A file holds one run's result, and so has the whole period each time.
+        assert len(folder.rows()) == 6
+    assert kept(folder) == column(receiver.received(), "v") == list(range(-60, 60, 10))
+
+
+def test_a_past_period_is_made_up_for_once(folder, capsys):
+    folder.write(sources=last("1 h"), outputs={"kept": KEPT})
+    folder.run(HOUR)
+    folder.write(sources=last("3 h"), outputs={"renamed": KEPT})
+    for _ in range(2):
+        folder.run(2 * HOUR, rerun=True)
+    assert sorted(kept(folder)) == list(range(-60, 120, 10))
+    assert "gets none" in capsys.readouterr().err
+    folder.run(2 * HOUR, fresh=True)
+    assert len(kept(folder)) == 36
+
+
+@pytest.mark.parametrize("write", ["append", "replace_period"])
+def test_a_run_by_hand_cuts_no_scheduled_total_in_two(folder, write):
+    steps = {"hours": {"tool": "aggregate_points", "h3": 3, "every": "1 h"}}
+    outputs = {"kept": KEPT | {"write": write}}
+    folder.write(schedule=HOURLY, sources=last("1 h"), steps=steps, outputs=outputs)
+    for minute in (-35, 0, 25, 60):
+        folder.run(minute * MINUTE)
+    assert kept(folder, "count") == [6, 6, 6]
+
+
+def test_totals_of_windows_that_overlap_by_their_schedule_stay_whole(folder):
+    steps = {"total": {"tool": "aggregate_points", "h3": 3}}
+    folder.write(schedule=HOURLY, sources=last("2 h"), steps=steps, outputs={"kept": KEPT})
+    for minute in (0, 25, 60):
+        folder.run(minute * MINUTE)
+    assert kept(folder, "count") == [12, 12]
+
+
+def test_a_visit_that_outlasts_runs_is_one_row(folder):
+    def run(*rows, name="calls"):
+        folder.store(*rows)
+        folder.write(steps={"events": {"tool": "geofence", "with": "zones"}, name: summary})
+        folder.run()
+
+    summary = {"tool": "summarize_visits", "keep": "v"}
+    run(van(0), van(10, IN_SQUARE, v=1), van(20, IN_SQUARE, id="b", v=2))
+    run(van(30, IN_SQUARE), van(40, id="b"))
+    run(van(50), name="renamed")
+    assert column(folder.rows(), "id", "v", "began", "ended", "duration_s", "is_open") == [
+        ("b", 2, "found", "exit", 20, False),
+        ("a", 1, "enter", "exit", 40, False),
+    ]
+    summary["open_until"] = "run_time"
+    with pytest.raises(ConfigError, match=r"open_until: .*when it has ended"):
+        run(van(60))
+
+
+def test_an_event_that_is_stored_again_gives_no_second_visit(folder):
+    outputs = {"events": {"type": "layer", "name": "events", "write": "append"}}
+    events = copy(folder)
+    events.file = folder.file.with_name("events.yaml")
+    events.write(steps={"events": {"tool": "geofence", "with": "zones"}}, outputs=outputs)
+    sources = {"events": NEW_ROWS | {"name": "events"}}
+    folder.write(sources=sources, steps={"calls": {"tool": "summarize_visits"}})
+    folder.store(van(0, IN_SQUARE), van(10))
+    for _ in range(2):
+        events.run(fresh=True)
+        folder.run()
+    assert (folder.layer("events").height, len(folder.rows())) == (4, 1)
