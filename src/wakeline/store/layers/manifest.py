@@ -10,7 +10,7 @@ from threading import RLock
 
 import polars as pl
 
-from wakeline.core.errors import DamagedFileError, RunError
+from wakeline.core.errors import DamagedFileError, DiskFullError, RunError
 from wakeline.core.output import epochs_of
 from wakeline.core.schema import Schema, conform
 from wakeline.store import schemas
@@ -110,7 +110,7 @@ class Manifest:
         self.folder = folder
         self._turn = RLock()
         self._database: _Database | None = None
-        self._inode = 0
+        self._inode = self._size = 0
         self._seen: Snapshot | None = None
         self._seen_json = ""
 
@@ -145,9 +145,10 @@ class Manifest:
         with self._turn:
             try:
                 yield self._connected()
-            except RunError:
+            except RunError as error:
                 # The file may be put back in place, which an open connection would not notice.
-                self.close()
+                if not isinstance(error, DiskFullError):
+                    self.close()
                 raise
 
     @contextmanager
@@ -160,13 +161,15 @@ class Manifest:
 
     def _connected(self) -> _Database:
         try:
-            inode = (self.folder / FILE).stat().st_ino
+            found = (self.folder / FILE).stat()
         except (FileNotFoundError, NotADirectoryError):
             self.close()
             raise NoSuchLayerError(f"There is no layer '{self.folder.name}'.") from None
-        if self._database is None or inode != self._inode:
+        # It never shrinks by itself. If it was cut, SQLite would go on with the pages in its cache.
+        if self._database is None or found.st_ino != self._inode or found.st_size < self._size:
             self.close()
-            self._database, self._inode = _Database(self.folder / FILE, _FORMAT_VERSION), inode
+            self._database = _Database(self.folder / FILE, _FORMAT_VERSION)
+        self._inode, self._size = found.st_ino, found.st_size
         return self._database
 
     def _read(self, database: Database) -> Snapshot:
