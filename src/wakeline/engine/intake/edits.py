@@ -47,6 +47,17 @@ class Labels:
 
 def read_again(label: str, logged: pl.DataFrame, reader: MessageReader) -> Haul:
     """Each row keeps its time of receipt."""
+    haul, receipts = Haul(), logged[RECEIVED]
+    # Each receipt stands in for a sender, which is what the reader keeps track of.
+    part = Part(as_records(label, logged), receipts.to_numpy())
+    reader.read_part(part, receipts[-1], haul)
+    stamps = [RECEIVED] if reader.schema and reader.schema.keys.time else [RECEIVED, TIME]
+    haul.rows = [rows.with_columns(pl.col(SENDER).alias(n) for n in stamps) for rows in haul.rows]
+    return haul
+
+
+def as_records(label: str, logged: pl.DataFrame) -> Records:
+    """Logged rows under the names that they were sent with, numbered from 1."""
     then = json.loads(label)
     fields = [each.alias(then["renamed"].get(each.name, each.name)) for each in logged]
     fields = [each for each in fields if not is_hidden(each.name)]
@@ -55,13 +66,7 @@ def read_again(label: str, logged: pl.DataFrame, reader: MessageReader) -> Haul:
     if then["has_own_geometry"]:
         fields.append(_geometry(logged))
         crs = "EPSG:4326"
-    haul, receipts = Haul(), logged[RECEIVED]
-    # Each receipt stands in for a sender, which is what the reader keeps track of.
-    part = Part(Records(pl.DataFrame(fields), unit="row", crs=crs), receipts.to_numpy())
-    reader.read_part(part, receipts[-1], haul)
-    stamps = [RECEIVED] if reader.schema and reader.schema.keys.time else [RECEIVED, TIME]
-    haul.rows = [rows.with_columns(pl.col(SENDER).alias(n) for n in stamps) for rows in haul.rows]
-    return haul
+    return Records(pl.DataFrame(fields), unit="row", crs=crs)
 
 
 def _geometry(rows: pl.DataFrame) -> pl.Series:
