@@ -137,6 +137,8 @@ class Plan:
         for name in self.wiring.order:
             if live and name in names and isinstance(definition.steps[name], BatchTool):
                 _refuse_live(name, definition.steps[name])
+            if name in names:
+                self._references.check(name, self.table_of)
             known = {each: schemas[each] for each in self.wiring.inputs_of[name] if each in schemas}
             if name not in names or not known:
                 continue
