@@ -14,6 +14,7 @@ from wakeline.core.errors import DiskFullError
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER, SECOND, wall_time
 from wakeline.engine.clock_steps import move_state
+from wakeline.engine.fence_faults import FenceWatch
 from wakeline.engine.flow import Flow
 from wakeline.engine.gained_fields import GainedFields, MakeGraph
 from wakeline.engine.inflow import Inflow, saved_clock
@@ -26,7 +27,12 @@ from wakeline.store.checkpoints import Checkpoints
 
 # After a kill, the time since the last commit counts as downtime. This keeps that short.
 _HEARTBEAT = 2 * SECOND
-STEP_TROUBLES: tuple[Trouble, ...] = ("field_missing", "field_unfit", "many_tracks")
+STEP_TROUBLES: tuple[Trouble, ...] = (
+    "field_missing",
+    "field_unfit",
+    "many_tracks",
+    "fences_unusable",
+)
 
 
 class Outlet(Protocol):
@@ -80,6 +86,7 @@ class LiveRun:
         self._outcome = Outcome()
         self._uncommitted: Outcome | None = None
         self._gained = GainedFields(store.note("fields"))
+        self._fences = FenceWatch()
         self._schemas = inflow.schemas
         self._rows_taken: int = clock.get("rows", 0)
         self.rebuild()
@@ -92,7 +99,7 @@ class LiveRun:
     @property
     def troubles(self) -> Troubles:
         """Of the kinds in STEP_TROUBLES."""
-        return {**self._gained.troubles, **self._flow.troubles}
+        return {**self._gained.troubles, **self._flow.troubles, **self._fences.troubles}
 
     @property
     def totals(self) -> Counts:
@@ -133,6 +140,7 @@ class LiveRun:
 
         self._flow.step(arrivals, outcome)
         self._gained.see(outcome.passed)
+        self._fences.see(outcome.passed)
         self._rows_taken = self._flow.rows_taken
         has_news = self._journal.has_changes or self._inflow.has_changes or outcome.by_output()
         if has_news or arrivals.rows or self._pulse() - self._committed_at > _HEARTBEAT:
@@ -163,6 +171,7 @@ class LiveRun:
         self._flow = Flow(graph, self._store.database, self.now, self._rows_taken)
         self._journal = Journal(self._flow, self._store, self.now, self._outages.downtime)
         self._outages.listen(self._flow.listeners())
+        self._fences.follow(self._flow)
         schemas = {output: graph.schemas[name] for output, name in graph.outputs.items()}
         self._outlet.open(schemas | self._standing)
 

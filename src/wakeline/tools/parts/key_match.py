@@ -14,6 +14,7 @@ class KeyMatch:
     """Turns the keys of both sides into numbers, equal where the keys are equal as text."""
 
     def __init__(self, match: Mapping[str, str], own: Schema, other: ReferenceRows) -> None:
+        other.check_match(match, own)
         own_keys, other_keys = [], []
         for own_name, other_name in match.items():
             with under("match", own_name):
