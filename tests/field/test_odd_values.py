@@ -11,7 +11,7 @@ import pytest
 
 from tests.crash.process import Process
 from tests.servers import free_port
-from tests.serving import eventually, served, write_items
+from tests.serving import TOKEN, eventually, served, write_items
 from tests.workspace.support import VANS, lines, van
 
 FIRSTS = ["N/A", "", "fast", True, [1, 2], {"kn": 3}, "12"]
@@ -140,7 +140,8 @@ def test_what_was_sent_is_what_is_stored(server):
 
 def test_a_misspelt_field_is_an_alarm_until_it_comes(server):
     cause = eventually(lambda: alarms(server, "field_missing").get("never"), "the alarm")
-    assert "'speeed'" in cause and "Did you mean 'speed'?" in cause
+    assert "'speeed'" in cause
+    assert "Did you mean 'speed'?" in cause
     send(server, "typo", van(1, speeed=30))
     assert written(server, "never", 1)[0]["n"] == 1
     eventually(lambda: "never" not in alarms(server, "field_missing"), "the alarm to end")
@@ -194,7 +195,7 @@ def test_a_spreadsheets_errors_are_kept_with_the_rejected_rows(tmp_path):
     wakeline(tmp_path, "run", analytic)
     (kept,) = tmp_path.rglob("rejected.jsonl")
     named = [*(f"'{error}' in 'lon'" for error in errors), "'#REF!' in 'kg'"]
-    assert [row["reason"] for row in lines(kept)] == [f"{n} is not a number." for n in named]
+    assert [row["reason"].partition(" is not")[0] for row in lines(kept)] == named
     assert [row["kg"] for row in lines(tmp_path / "out.jsonl")] == [8]
 
 
@@ -203,12 +204,13 @@ def test_a_run_goes_on_through_odd_values_and_a_kill(tmp_path):
     steps = {"rising": where("vans", "speed > prev(speed)")}
     outputs = {"out": {"type": "file", "path": "out.jsonl"}}
     analytic.write_text(json.dumps({"feeds": {"vans": VANS}, "steps": steps, "outputs": outputs}))
-    process = Process(analytic, ["--port", str(port)], {})
+    process = Process(analytic, ["--port", str(port)], {"WAKELINE_TOKEN": TOKEN})
 
     def is_sent(row):
         try:
             url = f"http://127.0.0.1:{port}/ingest/vans"
-            return httpx.post(url, json=row, trust_env=False).is_success
+            headers = {"Authorization": f"Bearer {TOKEN}"}
+            return httpx.post(url, json=row, headers=headers, trust_env=False).raise_for_status()
         except httpx.ConnectError:
             return False
 

@@ -5,7 +5,7 @@ import random
 import polars as pl
 import pytest
 
-from tests.harness import SQUARE, Live, column, van, zones
+from tests.harness import IN_SQUARE, SQUARE, Live, column, van, zones
 from wakeline.core.errors import ConfigError
 
 NUMBERS = [0, 9, 25, 100, 2.5, 20.5, "9", "30"]
@@ -136,6 +136,29 @@ def test_a_join_outlasts_the_widening_of_what_it_looks_up(summary):
     assert column(run.take(), "t") == [1, 4]
 
 
+def test_a_join_waits_for_the_fields_of_what_it_looks_up():
+    join = {"tool": "join_features", "from": "vans", "with": "orders", "match": {"v": "route"}}
+    steps = {"joined": join, "heavy": {"tool": "filter_by_expression", "where": "kg > 50"}}
+    run = live(steps, feeds={"orders": {"type": "http", "id": "order", "time": "none"}})
+    run.send(van(0, v=7)).send_to("orders", {"order": "a", "route": 7, "kg": 100})
+    assert column(run.at(1).send(van(1, v=7)).take(), "t", "kg") == [(1, 100)]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"tool": "geofence", "with": "storms"},
+        {"tool": "detect_incidents", "open": "inside(storms)"},
+    ],
+)
+def test_fences_that_come_before_the_first_track_count(step):
+    storms = {"type": "http", "id": "name", "geometry": "shape", "time": "none"}
+    run = live({"watch": {"from": "vans", **step}}, feeds={"storms": storms})
+    run.send_to("storms", {"name": "gale", "shape": SQUARE}).restart()
+    run.at(1).send(van(1)).at(2).send(van(2, IN_SQUARE))
+    assert column(run.take(), "t") == [2]
+
+
 @pytest.mark.parametrize("first", ["N/A", None, 3])
 def test_a_function_gets_the_numbers_that_it_needs(first):
     run = live({"own": {"tool": "python", "function": lambda rows: rows.filter(pl.col("v") > 20)}})
@@ -148,4 +171,5 @@ def test_a_field_that_an_edit_no_longer_uses_is_no_longer_awaited():
     run = live(calculating(result="speeed > 20"))
     run.send(van(0, speed=30)).take()
     (row,) = run.edit(calculating(result="speed > 20")).send(van(1, speed=30)).take()
-    assert row["result"] and "speeed" not in row
+    assert row["result"]
+    assert "speeed" not in run._rehearsal.schemas["out"].fields

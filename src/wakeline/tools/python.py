@@ -51,7 +51,7 @@ class Python(Tool):
         function = (
             self.function if callable(self.function) else _load(self.function, context.folder)
         )
-        fields, converted = self._try_out(function, own)
+        fields, converted = self._try_out(function, own, context.live)
         if untyped := [n for n, kind in fields.items() if kind == pl.Null and n not in own.derived]:
             raise ConfigError(
                 f"Called with no rows, it gives the field '{untyped[0]}' no type.",
@@ -90,7 +90,9 @@ class Python(Tool):
 
         return [RowOperator(schema, apply)]
 
-    def _try_out(self, function: Function, own: Schema) -> tuple[pl.Schema, dict[str, pl.Expr]]:
+    def _try_out(
+        self, function: Function, own: Schema, live: bool
+    ) -> tuple[pl.Schema, dict[str, pl.Expr]]:
         """The fields that it gives, and those of a feed that it needs in another type."""
         failures = []
         for numbers, texts in _other_types(own):
@@ -106,7 +108,7 @@ class Python(Tool):
             return result.drop(ROW, strict=False).schema, converted
         first = failures[0]
         is_missing = isinstance(first, pl.exceptions.ColumnNotFoundError)
-        if own.derived and is_missing and (named := re.search('"(.+?)"', str(first))):
+        if live and is_missing and (named := re.search('"(.+?)"', str(first))):
             with under("function"):
                 own.type_of(named[1])
         cause = first.message if isinstance(first, RunError) else _described(first)

@@ -1,6 +1,6 @@
 """Loads an analytic's sources and builds its graph. Whatever is wrong with it shows here."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
@@ -13,14 +13,15 @@ from wakeline.analytic.planning.sources import Given, Sources
 from wakeline.core.columns import ID
 from wakeline.core.connector import Feed, Pieces, Table
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
-from wakeline.core.operators import GatherOperator, Operator
+from wakeline.core.operators import GatherOperator, Operator, RowOperator
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key, Schema
-from wakeline.core.tool import BatchTool, Context, Reference, Referenced, Tool
+from wakeline.core.tool import BatchTool, Context, Reference, Referenced, ReferringTool, Tool
 from wakeline.engine.batch import Collector, run_batch
 from wakeline.engine.graph import Graph, Step, stamped
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
 from wakeline.formats.rows import FeedReader
+from wakeline.tools.parts.changing_rows import ChangingRows
 
 if TYPE_CHECKING:
     from wakeline.analytic.runs.cluster_run import Cluster
@@ -140,6 +141,8 @@ class Plan:
             if name in names:
                 self._references.check(name, self.table_of)
             known = {each: schemas[each] for each in self.wiring.inputs_of[name] if each in schemas}
+            if name in names and not known and (waiting := self._waiting(name, schemas)):
+                steps[name] = waiting
             if name not in names or not known:
                 continue
             tool = definition.steps[name]
@@ -148,12 +151,32 @@ class Plan:
                 for each, schema in known.items():
                     _require(tool.needs, each, schema)
                 context = Context(known, referenced, live, definition.folder, definition.occasion)
-                operators = tool.build(context)
+                operators = _built(tool, context, referenced.keys() - schemas.keys())
                 self._vet(name, operators[-1])
             built[name] = tool, context
             steps[name] = Step(list(known), operators, self._grace(name))
             schemas[name] = stamped(operators[-1].schema)
         return Graph(schemas, steps, {}, built)
+
+    def _waiting(self, step: str, schemas: Mapping[str, Schema]) -> Step | None:
+        """Until its own rows have shown their fields, a step only keeps those that it looks at.
+
+        Once it is built, it inherits them.
+        """
+        tool = self.definition.steps[step]
+        coming = {
+            each.name: each
+            for each in tool.references
+            if each.name in schemas and self._references.changes(step, each)
+        }
+        if not coming or not isinstance(tool, ReferringTool):
+            return None
+        operators, first = [], next(iter(coming))
+        for each in coming.values():
+            rows = ChangingRows(self._referenced(step, each, schemas), tool.with_window)
+            following = rows.following("waiting", needs_position="position" in each.needs)
+            operators.append(RowOperator(schemas[first], pl.DataFrame.clear, following))
+        return Step([first], operators)
 
     def _vet(self, step: str, operator: Operator) -> None:
         """Before the run, if the sources show what rows will come. The engine does it later."""
@@ -203,6 +226,21 @@ class Plan:
                     self._set_aside[str(origin)] = rejected
             self._looked_up[name] = Table(rows.take(), schema)
         return self._looked_up[name]
+
+
+def _built(tool: Tool, context: Context, unknown: Set[str]) -> Sequence[Operator]:
+    """A feed that is looked at, and has yet to show its fields, has those that a tool names."""
+    try:
+        return tool.build(context)
+    except NoSuchFieldError as error:
+        referenced = dict(context.referenced)
+        for name, each in context.referenced.items():
+            if name in unknown and each.changes and error.name not in each.table.schema.columns:
+                schema = each.table.schema.with_columns({error.name: pl.Null()})
+                referenced[name] = replace(each, table=Table(schema.empty(), schema))
+        if all(referenced[name] is each for name, each in context.referenced.items()):
+            raise
+    return _built(tool, replace(context, referenced=referenced), unknown)
 
 
 def _refuse_live(name: str, tool: Tool) -> NoReturn:
