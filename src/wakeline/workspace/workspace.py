@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -27,7 +28,7 @@ from wakeline.workspace.chores import Chores
 from wakeline.workspace.errors import ConflictError, NoSuchItemError
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.keeping.keeper import Keeper
-from wakeline.workspace.keeping.messages import LoadAgain, Tapped
+from wakeline.workspace.keeping.messages import Tapped
 from wakeline.workspace.keeping.runs import Run, RunHistory
 from wakeline.workspace.reports import status_of
 from wakeline.workspace.secrets import Secrets
@@ -36,6 +37,7 @@ from wakeline.workspace.supervisor import Supervisor
 from wakeline.workspace.switches import Switches
 
 _TEND_EVERY_S = 0.5
+_CONFIRMED_WITHIN_S = 5.0
 _MAINTAIN_EVERY_S = 3.0
 
 
@@ -250,16 +252,25 @@ class Workspace:
         return state_folder(self._file_of(analytic), None)
 
     def source_changed(self, name: str) -> None:
-        """Running analytics load one of the workspace's sources again."""
+        """The file of one of the workspace's sources has. See `file_changed`."""
         with self._lock:
-            for keeper in self._items.analytics.values():
-                for attempt in keeper.attempts:
-                    if ("sources", name) in attempt.version.definition.borrowed:
-                        attempt.process.tell(LoadAgain(name, wall_time()))
-                for version in keeper.versions:
-                    if ("sources", name) in version.definition.borrowed and not keeper.live:
-                        version.try_now()
-        self._changed.set()
+            checked = self._items.sources[name].checked if name in self._items.sources else None
+        if checked and (location := checked.component.reads()):
+            self.file_changed(location.path)
+
+    def file_changed(self, file: Path) -> None:
+        """It is whole, and counts for every row that comes after this call."""
+        with self._lock:
+            confirmations = [
+                live.process.load_again(sources, wall_time())
+                for keeper in self._items.analytics.values()
+                # A process that is not live yet looks at its files before its first step.
+                if (live := keeper.live) and (sources := live.version.sources_in(file))
+            ]
+        # One that takes longer is in a step whose rows are fixed, and hears before the next.
+        deadline = time.monotonic() + _CONFIRMED_WITHIN_S
+        for confirmed in confirmations:
+            confirmed.wait(deadline - time.monotonic())
 
     def _scrub(self, analytic: str, text: str) -> str:
         """An analytic's trouble may quote its own file, or that of a feed or source."""

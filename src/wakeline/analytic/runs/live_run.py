@@ -3,22 +3,23 @@
 import logging
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from threading import Event
 
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.analytic.defining.definition import Definition
-from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.feeding import Lent, open_feeds
+from wakeline.analytic.runs.fence_ids import FenceIds
+from wakeline.analytic.runs.live_plan import LivePlan
 from wakeline.analytic.runs.refreshing import Refresher
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.runs.signals import stop_on_signal
 from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
-from wakeline.core.connector import Recording
+from wakeline.core.connector import Recording, Table
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import DiskFullError, RunError
 from wakeline.core.receiving import OverloadedError
@@ -61,11 +62,11 @@ def run_until_stopped(setup: Setup, *, fresh: bool, host: str, port: int | None)
             return run.finish(stop)
 
 
-def first_plan(definition: Definition) -> Plan:
+def first_plan(definition: Definition) -> LivePlan:
     """A source that is refreshed may well fail now and then, so its first load is waited for."""
     while True:
         try:
-            plan = Plan(definition)
+            plan = LivePlan(definition)
         except RunError as error:
             source = definition.sources.get(str(error.key[1])) if len(error.key) > 1 else None
             if not (source and source.refresh):
@@ -80,6 +81,17 @@ def first_plan(definition: Definition) -> Plan:
         return plan
 
 
+def _new_rows(old: Table, new: Table) -> Table:
+    """Those that an edit has added or changed. The others have been through the steps."""
+    shared = [
+        name for name, kind in new.schema.fields.items() if old.schema.fields.get(name) == kind
+    ]
+    if not shared:
+        return new
+    before, now = (each.rows[shared].hash_rows() for each in (old, new))
+    return replace(new, rows=new.rows.filter(~now.is_in(before.implode())))
+
+
 def _start_numba() -> None:
     """Whichever kernel is called first takes a second, which no row should have to wait for."""
     digest_texts(pl.Series([""]))
@@ -89,7 +101,7 @@ class Running:
     def __init__(
         self,
         setup: Setup,
-        plan: Plan,
+        plan: LivePlan,
         store: Checkpoints,
         stack: ExitStack,
         lent: Lent | None = None,
@@ -128,11 +140,17 @@ class Running:
         if self._inflow.ended and saved_clock(store):
             setup.reporter.say("Every feed had already ended. Run with --fresh to start again.")
         standing = dict.fromkeys(alarmed, ALARM_SCHEMA)
+        looked_at = {each.name for tool in definition.steps.values() for each in tool.references}
+        self._fence_ids = plan.fence_ids = FenceIds(store, looked_at - definition.feeds.keys())
         self.live = LiveRun(plan.graph, self._inflow, self.outbox, store, standing, watcher)
         self.live.add_sources(plan.flowing_sources, plan.set_aside(), again=False)
-        self.refresher = stack.enter_context(closing(Refresher(plan, self.alarms, self.wake.set)))
+        now = self._inflow.wall_time if self._inflow.is_real_time else None
+        self.refresher = Refresher(plan, self.alarms, self.wake.set, plan.stamps, now)
+        stack.callback(self.refresher.close)
 
     def start(self) -> None:
+        self.refresher.load_changed()
+        self._adopt_sources()
         if self._feeds or self._lent.streams:
             # Where each feed starts is on disk before it accepts a row.
             self.live.step()
@@ -170,7 +188,8 @@ class Running:
             try:
                 # A recording can wait for its outputs.
                 must_wait = not self._inflow.is_real_time and self.outbox.is_behind
-                is_busy = not must_wait and live.step(self.refresher.next_edit)
+                next_edit = self.refresher.next_edit()
+                is_busy = not must_wait and live.step(next_edit)
                 if must_wait:
                     self.outbox.deliver(live.now)
                 if self.refresher.load_edited(live.now) or time.monotonic() > chores_at:
@@ -210,15 +229,20 @@ class Running:
             feeds: dict[str, LoggedStream | LentStream] = {**self._feeds, **self._lent.streams}
             for name in resends.keys() & feeds.keys():
                 feeds[name].resend(resends[name])
-        if not self.live.is_saved:
-            return
+        if self.live.is_saved:
+            self._adopt_sources()
+
+    def _adopt_sources(self) -> None:
         if changed := self.refresher.adopt(self.live.schemas):
-            set_aside = Outcome()
-            for name, table in changed.items():
-                set_aside.set_aside(name, table.rejects)
-            flowing = {n: t for n, t in self._plan.flowing_sources.items() if n in changed}
+            set_aside, flowing = Outcome(), {}
+            for name, (old, new) in changed.items():
+                set_aside.set_aside(name, new.rejects)
+                if name in self._plan.flowing:
+                    is_whole = self._setup.definition.sources[name].refresh
+                    flowing[name] = new if is_whole else _new_rows(old, new)
             self.live.add_sources(flowing, set_aside, again=True)
             self.live.rebuild()
+        self._fence_ids.save()
 
     def _status(self) -> JsonValue:
         counts, mask = self.live.totals, self._setup.definition.variables.mask

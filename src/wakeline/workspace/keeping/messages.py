@@ -47,7 +47,9 @@ class News:
 
 @dataclass(frozen=True)
 class LoadAgain:
-    source: str
+    """It is answered with `Confirmed`, once it holds for every later row."""
+
+    sources: Sequence[str]
     edited: int
 
 
@@ -70,6 +72,10 @@ Order = Go | News | LoadAgain | Tap | Resent | Stop
 
 
 class Prepared:
+    pass
+
+
+class Confirmed:
     pass
 
 
@@ -122,4 +128,4 @@ class Ended:
     is_invalid: bool = False
 
 
-Reply = Prepared | Stopping | Progress | Warned | Tapped | Resend | Ended
+Reply = Prepared | Confirmed | Stopping | Progress | Warned | Tapped | Resend | Ended

@@ -3,7 +3,7 @@
 import multiprocessing
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
@@ -43,6 +43,7 @@ class Process:
         self._is_gone = False
         self._kill_at: float | None = None
         self._orders, self._has_mail, self._is_stopping = deque[Order](), Event(), Event()
+        self._unconfirmed = deque[Event]()
         self._tapping, self._tapped = Lock(), SimpleQueue[Tapped]()
 
         context = multiprocessing.get_context("spawn")
@@ -72,6 +73,14 @@ class Process:
     def tell(self, order: Order) -> None:
         self._orders.append(order)
         self._has_mail.set()
+
+    def load_again(self, sources: Sequence[str], edited: int) -> Event:
+        """The event is set once no later row can meet them as they were."""
+        self._unconfirmed.append(confirmed := Event())
+        self.tell(messages.LoadAgain(sources, edited))
+        if self._is_gone:
+            confirmed.set()
+        return confirmed
 
     def wake(self) -> None:
         self._has_mail.set()
@@ -128,6 +137,8 @@ class Process:
         self._process.join()
         self._is_gone = True
         self._is_stopping.set()
+        for confirmed in list(self._unconfirmed):
+            confirmed.set()
         self._has_mail.set()
         self._sender.join()
         self._pipe.close()
@@ -139,6 +150,8 @@ class Process:
             case messages.Prepared():
                 self.is_prepared = True
                 self._changed()
+            case messages.Confirmed():
+                self._unconfirmed.popleft().set()
             case messages.Stopping():
                 self._is_stopping.set()
             case Progress():

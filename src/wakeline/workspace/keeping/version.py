@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.draft import Draft
@@ -77,6 +78,16 @@ class Version:
         """Its own `http` feeds."""
         feeds = self.definition.feeds
         return {n for n, key in self.hosted.items() if key != n and feeds[n].kind == "http"}
+
+    def sources_in(self, file: Path) -> list[str]:
+        """Those that read a local file, or did until it was deleted."""
+        named, real = Location(str(file)), file.resolve()
+        return [
+            name
+            for name, source in self.definition.sources.items()
+            if (location := source.reads())
+            and (location.covers(named) or real in map(Path.resolve, stamps_at(location)))
+        ]
 
     def starts_earliest(self, feed: str) -> bool:
         own = getattr(self.definition.feeds[feed], "start", None)

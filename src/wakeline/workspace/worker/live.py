@@ -176,9 +176,11 @@ class _Attendant:
             case messages.News():
                 for stream in self._streams.values():
                     stream.down_times.look()
-            case messages.LoadAgain(source=source) if source in self._definition.sources:
+            case messages.LoadAgain(sources=sources):
                 edited = order.edited if self._is_real_time else running.live.now
-                running.refresher.note_edit(source, edited)
+                for source in sources:
+                    running.refresher.note_edit(source, edited)
+                running.refresher.confirm(partial(self._link.tell, messages.Confirmed()))
             case messages.Tap(step=step, after=after):
                 self._link.tell(self._meter.tap(step, after))
             case messages.Stop():
