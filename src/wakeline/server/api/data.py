@@ -78,6 +78,7 @@ async def upload_data(
             await asyncio.to_thread(file.write, chunk)
         await asyncio.to_thread(stack.close)
         forget_samples()
+        await asyncio.to_thread(workspace.file_changed, path)
         return DataFile.of(path, workspace.root)
 
 
@@ -93,6 +94,7 @@ def delete_data(workspace: CurrentWorkspace, name: str) -> None:
     with _existing(workspace, name) as path:
         path.unlink()
     forget_samples()
+    workspace.file_changed(path)
 
 
 def _files(root: Path) -> Iterator[DataFile]:
