@@ -10,6 +10,7 @@ from tests.outputs.suite import Run, make_rows, quick_retries  # noqa: F401
 from wakeline.analytic.set_aside import rejected
 from wakeline.analytic.set_aside.rejected import RejectedOutput, RejectedRows
 from wakeline.cli.set_aside import rejected_command, resend_command
+from wakeline.core.alarms import Alarms
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA
 
@@ -154,6 +155,10 @@ def test_the_file_of_rejected_rows_is_rotated(reject, call, folder, monkeypatch)
         reject(text).until(lambda text=text: older.exists() and text in older.read_text())
     reject("c")
     assert [row["record"][0] for row in call("rejected")] == ["b", "c"]
+    said = CliRunner().invoke(app, ["rejected", str(folder.parents[1] / "fleet.yaml")]).stderr
+    assert "deleted for want of room: 1." in said
+    RejectedRows(folder, str).review(alarms := Alarms())
+    assert "1 in all" in alarms.active["rows_dropped", REJECTED].cause
 
 
 def test_a_line_that_is_still_being_written_is_not_listed(reject, call, folder):

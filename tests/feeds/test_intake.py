@@ -132,6 +132,17 @@ def test_a_row_dated_too_far_ahead_counts_as_rejected(put):
     assert put([message("a"), message("b", t="2999-01-01T00:00:00Z")]) == Receipt(1, 1)
 
 
+def test_a_rejected_feature_goes_back_with_its_geometry(consumer):
+    stream = consumer.open(Feed(track="id", time="t"))
+    sent = json.loads(feature("a", {"type": "Point", "coordinates": [9, 53]}))
+    sent["properties"]["t"] = "2100-01-01T00:00:00Z"
+    assert stream.inbox.put([json.dumps(sent).encode()]) == Receipt(0, 1)
+    consumer.step()
+    stream = consumer.open(Feed(track="id", time="t", max_future="36500 d"))
+    assert stream.resend([consumer.rejects[0]["record"]]) == Receipt(1, 0)
+    assert consumer.step().rows[X].to_list() == [9]
+
+
 def test_rejected_records_can_be_sent_again(consumer):
     stream = consumer.open(Feed(**KEYS, format="delimited", time_format="%d.%m.%Y"))
     assert stream.inbox.put([b"id,t,lon,lat\na,2026/01/15,9,53"]) == Receipt(0, 1)
@@ -265,6 +276,15 @@ def test_a_reply_drops_what_the_one_before_had(consumer, put):
     put([message("a")], reply="rows")
     assert consumer.step().gone is None
     assert consumer.tracks == ["a", "b", "b", "c", "a"]
+
+
+def test_a_record_that_each_reply_repeats_is_rejected_once_and_ends_only_others(consumer):
+    put = consumer.open(Feed(id="id", time="t", x="lon", y="lat"), needs=()).inbox.put
+    put([message("bad"), message("left"), message("stays")], reply="snapshot")
+    for _ in range(3):
+        put([message("bad", t="soon"), message("stays")], reply="snapshot")
+    table = consumer.step()
+    assert (table.rejects.height, table.gone[ID].to_list()) == (1, ["left"])
 
 
 def test_a_snapshot_ends_what_a_whole_reply_leaves_out(consumer):

@@ -237,6 +237,30 @@ def test_pages(polls, begin, paging, replies, queries):
     assert [each.query for each in requests] == queries
 
 
+@pytest.mark.parametrize(
+    ("options", "replies", "queries"),
+    [
+        ({}, [rows("a", next=1), rows(next=1), rows("b", next=2), rows(next=2)], "- 1 1 2"),
+        ({}, [rows("a", next=1), rows(next=2), rows(next=3), rows("b", next=3)], "- 1 2 3"),
+        ({}, [rows(next=1), rows(next=1), rows("a", "b", next=2), rows(next=None)], "- 1 1 2"),
+        ({}, [rows("a", next=1), rows(next=None), rows("b", next=None)], "- 1 -"),
+        ({"resume": False}, [rows("a", next=1), rows(next=1), rows("b", next=None)], "- 1 -"),
+    ],
+)
+def test_only_a_change_feed_starts_from_a_cursor(polls, begin, options, replies, queries):
+    requests = begin(*replies, paging={"by": "cursor", "path": "next", **options})
+    found = polls.poll()
+    polls.begin(polls.feed)
+    assert found + polls.poll() == ["a", "b"]
+    assert " ".join(each.query.removeprefix("cursor=") or "-" for each in requests) == queries
+
+
+def test_a_change_feeds_backlog_comes_over_several_polls(polls, begin):
+    replies = [rows(next=0), rows(next=0), *(rows(n, next=n) for n in (1, 2, 3)), rows(next=3)]
+    begin(*replies, paging={"by": "cursor", "path": "next", "max_pages": 2})
+    assert [polls.poll() for _ in range(3)] == [[], ["1", "2"], ["3"]]
+
+
 def test_a_page_number_in_the_body(polls, begin):
     paging = {"by": "page", "parameter": "at.n", "in_body": True, "first": 0}
     requests = begin(rows("a"), rows(), body={"q": 1}, paging=paging)

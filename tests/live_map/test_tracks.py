@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 from pyproj import Geod
 
 from tests.live_map.yard import START, get, row, send
@@ -23,6 +25,13 @@ def test_a_cursor_gives_only_new_positions_and_none_that_is_late(server):
     assert vans["time"] == [START.timestamp() * 1000 + 30_000]
     assert news(server, cursor)[0]["track"] == []
     assert news(server, "from-another-server.99")[0]["is_whole"]
+
+
+def test_a_row_dated_ahead_waits_for_its_time_and_makes_no_other_late(server):
+    _, cursor = news(server)
+    now = (datetime.now(UTC) - START).total_seconds()
+    send(server, row("hasty", now + 300, 20), row("hasty", now, 21))
+    assert news(server, cursor)[0]["x"] == [21]
 
 
 def test_headings_agree_with_the_geodesic_across_the_antimeridian(server):

@@ -1,5 +1,6 @@
 """Feeds that the server runs, and where analytics start and resume in them."""
 
+import json
 import os
 import signal
 
@@ -7,8 +8,10 @@ import pytest
 
 from tests.serving import eventually
 from tests.workspace.support import VANS, copying, running, van
+from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.core.receiving import OverloadedError
-from wakeline.workspace import supervisor
+from wakeline.store import feed_rejects
+from wakeline.workspace import set_aside, supervisor
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +60,23 @@ def test_rows_are_kept_for_those_who_are_started_and_one_that_was_stopped_says_w
         run.send(van(5))
         assert run.written("a", 2) == [1, 5]
         assert "Missed 2 row(s) of 'vans'" in run.until("a").warnings[0]
+
+
+def test_rejected_rows_outlast_retain_and_those_past_the_bound_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(feed_rejects, "MOST_BYTES", 15_000)
+
+    def records():
+        parts = set_aside.listing(run.workspace, "feeds", "vans", Choice())
+        return [json.loads(record)["n"] for part in parts for record in part["record"]]
+
+    with running(tmp_path, feeds={"vans": {**VANS, "retain": "0 s"}}) as run:
+        for n in (1, 2):
+            run.send(van(0), van(n, t="soon", note="x" * 9_000))
+            eventually(lambda: kept(run) == 0 and records() == [n])  # noqa: B023
+        (alarm,) = eventually(lambda: run.status("vans", "feeds").alarms)
+        assert (alarm.trouble, "1 in all" in alarm.cause) == ("rows_dropped", True)
+    with running(tmp_path) as run:
+        assert (records(), set_aside.count_dropped(run.workspace, "feeds", "vans")) == ([2], 1)
 
 
 def test_an_edited_feed_refuses_no_sender_and_its_analytic_goes_on_where_it_was(tmp_path):
