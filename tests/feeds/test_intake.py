@@ -204,6 +204,8 @@ def test_a_new_analytic_skips_what_waited_and_says_so(consumer, put, caplog):
     assert "Skipped 2 acknowledged" in caplog.text
     put([message("c")], key="k")
     assert consumer.until_track("c") == ["c"]
+    consumer.stream.resend([each["record"] for each in consumer.rejects])
+    assert consumer.until_track("b") == ["c", "a", "b"]
 
 
 def test_a_new_analytic_may_start_at_the_earliest_row(consumer, put):

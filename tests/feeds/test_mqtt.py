@@ -149,6 +149,7 @@ def test_a_lost_session_is_said_and_made_again(broker, run, caplog, version):
     broker.send([message("a")])
     assert run.until_track("a") == ["a"]
     assert "no longer has this feed's session" in caplog.text
+    assert ("rows_dropped", True) in run.alarms
 
 
 @pytest.mark.parametrize("topics", ["vans/#", "$share/fleet/vans/#"])

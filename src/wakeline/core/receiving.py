@@ -75,6 +75,9 @@ class Inbox(ABC):
     def reject(self, record: bytes, reason: str) -> None:
         """Keep the start of a message that the feed itself refuses, such as an oversized one."""
 
+    def lost(self, cause: str) -> None:  # noqa: B027
+        """The feed's source has let go of messages that it had not delivered."""
+
     @abstractmethod
     def connected(self) -> None:
         """Rows can arrive from now on."""

@@ -156,9 +156,9 @@ function Rows({ item, onUse }: { item: Item; onUse: () => void }) {
 
   return (
     <Loaded query={listing}>
-      {({ rows, counts }) => {
+      {({ rows, counts, dropped }) => {
         const total = Object.values(counts).reduce((a, b) => a + b, 0);
-        if (!total)
+        if (!total && !dropped)
           return (
             <div className="table">
               <Empty title="Nothing is set aside">
@@ -169,6 +169,11 @@ function Rows({ item, onUse }: { item: Item; onUse: () => void }) {
         return (
           <>
             <Table label="Rows set aside" columns={columns} rows={rows} />
+            {dropped > 0 && (
+              <p className="muted small">
+                Deleted for want of room: {plural(dropped, "older rejected row")}.
+              </p>
+            )}
             <div className="row">
               {(["rejected", "undelivered"] as const).map(
                 (fate) =>

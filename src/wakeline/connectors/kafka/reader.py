@@ -147,7 +147,10 @@ class Reader:
             loss = f"up to {first - wanted:,} messages were deleted before they were read"
         else:
             loss = f"offset {wanted:,} is gone, as when a topic is made anew, so rows may repeat"
-        log.warning("In partition %d of '%s', %s. Going on from %d.", number, topic, loss, first)
+        said = f"In partition {number} of '{topic}', {loss}. Going on from {first}."
+        log.warning("%s", said)
+        if wanted < first:
+            self._inbox.lost(said)
         self._cursor.offsets[topic][number] = first
         self._put([])
         self._consumer.assign(self._positions())

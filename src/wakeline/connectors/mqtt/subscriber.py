@@ -63,9 +63,9 @@ class Subscriber:
             self._end_earlier_session()
         self._connection.open()
         if self._cursor.topics and not (self._connection.had_session or self._inbox.is_dry_run):
-            log.warning(
+            self._inbox.lost(
                 "The MQTT broker no longer has this feed's session. "
-                "Messages that were sent while the feed was away are lost."
+                "Any messages that were sent while the feed was away are lost."
             )
         if not self._connection.had_session:
             self._cursor.session = secrets.token_hex(4)

@@ -15,7 +15,7 @@ from wakeline.core.errors import DiskFullError, under
 from wakeline.core.receiving import Inbox, OverloadedError, Receipt
 from wakeline.core.units import wall_time
 from wakeline.engine.intake.pace import PACE, Pace
-from wakeline.engine.intake.trouble import DiskWatch, Patience
+from wakeline.engine.intake.trouble import DiskWatch, LossWatch, Patience
 from wakeline.engine.intake.writer import LogWriter, Put
 from wakeline.store.feed_log import FeedLog
 
@@ -49,6 +49,7 @@ class LogInbox(Inbox):
         self.connection = Patience(alarms, "feed_down", name)
         self.key_fields = Patience(alarms, "key_field_gone", name)
         self.disk, self.pace = DiskWatch(alarms, log), Pace(log)
+        self.losses = LossWatch(alarms, name)
         # The latest records lacked a key field, and no good row has come since.
         self.is_keyless = False
         self.accepted = 0
@@ -92,6 +93,9 @@ class LogInbox(Inbox):
 
     def reject(self, record: bytes, reason: str) -> None:
         self.submit(Put([record], refusal=reason), wait=True)
+
+    def lost(self, cause: str) -> None:
+        self.losses.report(cause)
 
     def connected(self) -> None:
         self.connection.report("")

@@ -29,6 +29,14 @@ def judged(table: Table, records: Records, received: int, max_future: int | None
     return table if rejects is table.rejects else replace(table, rows=rows, rejects=rejects)
 
 
+def all_rejected(records: Records, reason: str) -> pl.DataFrame:
+    frame = records.frame.with_columns(pl.int_range(pl.len()).alias(NUMBER))
+    rejects = reject(frame, reason, pl.format(f"{records.unit} {{}}", NUMBER))
+    if GEOMETRY in frame:
+        rejects = _as_features(rejects, replace(records, frame=frame))
+    return rejects.with_columns(place=pl.lit(None, pl.String))
+
+
 def count_early(rejects: pl.DataFrame | None) -> int:
     return 0 if rejects is None else int((rejects["reason"] == TOO_EARLY).sum())
 

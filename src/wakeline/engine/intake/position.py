@@ -5,12 +5,17 @@ import logging
 from pydantic import JsonValue
 
 from wakeline.core.receiving import ReceivingFeed
+from wakeline.core.units import NEVER
+from wakeline.engine.intake.edits import as_records
+from wakeline.engine.intake.judging import all_rejected
 from wakeline.engine.intake.pace import PACE
 from wakeline.engine.intake.writer import CURSOR, REPLY, REPLY_REJECTS, SCHEMA
 from wakeline.store.feed_keys import FeedKeys
-from wakeline.store.feed_log import FeedLog, Mark
+from wakeline.store.feed_log import GONE, REJECTED, FeedLog, Mark
 
 logger = logging.getLogger(__name__)
+
+_SKIPPED = "It still waited in the log when the analytic started afresh."
 
 
 def cursor_at(log: FeedLog, mark: Mark) -> JsonValue:
@@ -48,8 +53,26 @@ def start_anew(name: str, log: FeedLog, feed: ReceivingFeed) -> Mark:
         log.set_frame(REPLY, None)
         log.set_frame(REPLY_REJECTS, None)
         keys.clear()
-    log.trim(log.end)
     if waiting:
-        message = "Skipped %s acknowledged row(s) that waited in the log of '%s'."
+        _set_aside_all(log)
+        message = "Skipped %s acknowledged row(s) of '%s'. `wakeline resend --rejected` takes them."
         logger.warning(message, f"{waiting:,}", name)
-    return log.end
+    return log.start
+
+
+def _set_aside_all(log: FeedLog) -> None:
+    """Their senders were told that they had arrived, so they are kept as rejected rows."""
+    end = log.end
+    while log.start < end and (batch := log.next_batch(log.start, NEVER)):
+        batch = min(batch, end)
+        entries = [
+            (
+                REJECTED,
+                rows if label == REJECTED else all_rejected(as_records(label, rows), _SKIPPED),
+            )
+            for label, rows in log.read(log.start.entry, batch.entry)
+            if label != GONE
+        ]
+        with log.appending(entries, log.receipt_time()):
+            pass
+        log.trim(batch)

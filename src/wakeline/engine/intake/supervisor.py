@@ -91,6 +91,7 @@ class Supervisor:
                 inbox.pace.interrupt()
             inbox.connection.report(inbox.pace.review(), PACE)
             inbox.key_fields.review()
+            inbox.losses.review()
             with suppress(RunError):
                 inbox.disk.review()
                 inbox.pace.save()

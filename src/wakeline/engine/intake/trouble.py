@@ -11,6 +11,7 @@ from wakeline.store.feed_log import FeedLog
 PATIENCE_S = 5.0
 STEADY_S = 2.0
 DISK_RETRY_S = 1.0
+LOSS_SHOWN_S = 3600.0
 _TRIAL_BYTES = range(2**16, 2**23)
 
 
@@ -54,6 +55,29 @@ class Patience:
             elif not self.cause and time.monotonic() - self._well_since >= STEADY_S:
                 self._began = None
                 self._alarms.end(self._trouble, self._item)
+
+
+class LossWatch:
+    """Nothing puts a loss right, so its alarm lasts long enough to be seen."""
+
+    def __init__(self, alarms: Alarms, item: str) -> None:
+        self._alarms, self._item = alarms, item
+        self._until: float | None = None
+        # One from before a restart has nothing else to end it.
+        alarms.end("rows_dropped", item)
+
+    @property
+    def is_on(self) -> bool:
+        return self._until is not None
+
+    def report(self, cause: str) -> None:
+        self._until = time.monotonic() + LOSS_SHOWN_S
+        self._alarms.start("rows_dropped", self._item, cause)
+
+    def review(self) -> None:
+        if self._until is not None and time.monotonic() > self._until:
+            self._until = None
+            self._alarms.end("rows_dropped", self._item)
 
 
 class DiskWatch:

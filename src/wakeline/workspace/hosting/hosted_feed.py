@@ -121,7 +121,7 @@ class HostedFeed:
                 log.trim(min(old, unread))
         if cause := self.rejects.dropped.cause(now):
             self.alarms.start("rows_dropped", self.name, cause)
-        else:
+        elif not (isinstance(self._filler, Receiver) and self._filler.inbox.losses.is_on):
             self.alarms.end("rows_dropped", self.name)
 
     def note_rate(self) -> None:
