@@ -15,8 +15,8 @@ from wakeline.store.database import Database
 from wakeline.store.feed_log import FeedLog
 from wakeline.store.feed_rejects import FeedRejects
 
-# An analytic that reads a row later may know more fields, which the row has no value for.
-_WITHOUT_VALUE = r',"[^"]*":null'
+# An analytic that reads a row later may know more fields, or have other types for its numbers.
+_WITHOUT_MEANING = r',"[^"]*":null|\.0\b'
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def keyed_by_content(copies: pl.DataFrame, feed: FeedRejects) -> pl.DataFrame:
     """
     for part in feed.parts() if copies.height else ():
         copies = copies.join(part, "record", "anti", maintain_order="left")
-    texts = copies["record"].str.replace_all(_WITHOUT_VALUE, "")
+    texts = copies["record"].str.replace_all(_WITHOUT_MEANING, "")
     digests = pl.Series(
         [hashlib.sha256(t.encode()).hexdigest()[:32] for t in texts], dtype=pl.String
     )
