@@ -87,11 +87,11 @@ def test_a_row_dated_ahead_is_one_record_that_goes_back_once(tmp_path):
         assert "Handed back: 1." in command("resend", file, "--rejected", "--id", near).stderr
         assert [resend(server, item, ids=[near]) for item in items] == [0, 0, 0]
         until_written(folder, [0, 1, 4, 5, 2])
-        eventually(lambda: counts() == (2, 2))
+        eventually(lambda: counts() == (2, 1))
         server.process.kill()
 
     with served(folder) as server:
-        assert eventually(counts) == (2, 2)
+        assert eventually(counts) == (2, 1)
         assert get(server, "feeds/vans")["status"]["feeds"]["vans"]["rejected"] == 2
         records = [(far, "rejected"), (near, "resent")]
         assert [listed(server, item) for item in items] == [records] * 3

@@ -45,11 +45,16 @@ def keyed_by_content(copies: pl.DataFrame, feed: FeedRejects) -> pl.DataFrame:
     Each analytic that reads the feed may hold them: release 0.1 made copies, and rows that wait
     are read again after an edit. The key is the same in all, so that a record goes back once.
     """
-    for part in feed.parts() if copies.height else ():
-        copies = copies.join(part, "record", "anti", maintain_order="left")
     texts = copies["record"].str.replace_all(_WITHOUT_MEANING, "")
     digests = pl.Series(
         [hashlib.sha256(t.encode()).hexdigest()[:32] for t in texts], dtype=pl.String
     )
     key = pl.format(f"{feed.identity}-{{}}-{{}}", "key", pl.int_range(pl.len()).over("key"))
-    return copies.with_columns(key=digests).with_columns(key=key)
+    copies = copies.with_columns(key=digests).with_columns(key=key)
+    # One that went back and was rejected again is not the original of its own copy.
+    has_gone_back = pl.col("key").is_in(
+        pl.Series(feed.mailbox.handed_back(), dtype=pl.String).implode()
+    )
+    for part in feed.parts() if copies.height else ():
+        copies = copies.filter(has_gone_back | ~pl.col("record").is_in(part["record"].implode()))
+    return copies
