@@ -1,22 +1,17 @@
 import { sentenceOf } from "../../api/client";
-import { formatAgo, formatDuration, humanize, Notice, Prose, plural, type Tone } from "../../ui";
-import { type Item, ItemLink, type Items } from "./Tables";
+import { formatDuration, Notice, Prose, plural, type Tone } from "../../ui";
+import { AlarmLine, alarmsOf, type Status } from "./alarms";
+import { type Item, ItemLink } from "./Tables";
 
 const FAR_BEHIND_S = 30;
 
 function troublesOf(item: Item): [Tone, string][] {
   const { problem, alarms, warnings, outputs, feeds, lag_s } = item;
-  // A workspace feed tells of its own trouble, so its analytics need not.
-  const own = alarms.filter(
-    (alarm) => alarm.trouble === "refresh_failed" || !item.uses.includes(alarm.item),
-  );
   const isTold = (name: string) => alarms.some((alarm) => alarm.item === name);
+  const isCause = (text: string) => alarms.some(({ cause }) => cause.includes(text));
+  const goesOn = item.is_outdated ? " Its last good version is in use." : "";
   const found: [Tone, string | false | null][] = [
-    ["bad", problem && sentenceOf(problem)],
-    ...own.map(({ trouble, item, cause, since }): [Tone, string] => [
-      "bad",
-      `${humanize(trouble)}${item && ` (${item})`}, ${formatAgo(since)}: ${cause}`,
-    ]),
+    ["bad", problem && !isCause(problem.message) && sentenceOf(problem) + goesOn],
     ...Object.entries(feeds).map(([name, { connection, cause }]): [Tone, string | false] => [
       "warn",
       connection === "down" &&
@@ -36,20 +31,27 @@ function troublesOf(item: Item): [Tone, string][] {
     ],
     ...warnings.map((text): [Tone, string | false] => [
       "warn",
-      !own.some(({ item, cause }) => text.startsWith(`${item}:`) && text.endsWith(cause)) && text,
+      !alarms.some(({ item, cause }) => text.startsWith(`${item}:`) && text.endsWith(cause)) &&
+        text,
     ]),
   ];
   return found.filter((each): each is [Tone, string] => Boolean(each[1]));
 }
 
 /** All that needs someone's attention, the worst first. */
-export function Troubles({ items }: Items) {
-  const all = items
+export function Troubles({ status }: { status: Status }) {
+  const alarms = alarmsOf(status);
+  const all = status.items
     .flatMap((item) => troublesOf(item).map(([tone, text], at) => ({ item, tone, text, at })))
     .sort((a, b) => a.tone.localeCompare(b.tone));
   return (
     <section className="stack tight" aria-label="Alarms">
-      {!all.length && <Notice tone="good">There are no alarms.</Notice>}
+      {!all.length && !alarms.length && <Notice tone="good">There are no alarms.</Notice>}
+      {alarms.map((raised) => (
+        <Notice key={raised.key} tone="bad">
+          <AlarmLine raised={raised} />
+        </Notice>
+      ))}
       {all.map(({ item, tone, text, at }) => (
         <Notice key={`${item.kind}/${item.name}/${at}`} tone={tone}>
           <ItemLink item={item} /> · <Prose text={text} />

@@ -11,10 +11,10 @@ export default function Health() {
   return (
     <Page title="Health" summary="Whether rows are coming in, keeping up and getting out.">
       <Loaded query={status}>
-        {({ items }) =>
-          items.length ? (
+        {({ items, alarms }) =>
+          items.length || alarms.length ? (
             <>
-              {!status.error && <Troubles items={items} />}
+              {!status.error && <Troubles status={{ items, alarms }} />}
               <Feeds items={items} />
               <Analytics items={items} />
               <Outputs items={items} />

@@ -11,6 +11,7 @@ import { MapView } from "../../map/MapView";
 import { useStored } from "../../map/stored";
 import { Button, Failure, formatCount, IconButton, Loaded, plural, Tabs, useTitle } from "../../ui";
 import { useEvents, useIncidents } from "./activity";
+import { Banner } from "./Banner";
 import { FenceForm } from "./FenceForm";
 import { FenceLayer, fenceAt } from "./FenceLayer";
 import { FenceList, type FenceName } from "./FenceList";
@@ -42,7 +43,8 @@ export default function LiveMap() {
   const [selected, select] = useSelectedTrack();
   const searchBox = useRef<HTMLInputElement>(null);
 
-  const items = useStatus().data?.items;
+  const status = useStatus().data;
+  const items = status?.items;
   const { fleet, version, error } = useFleet();
   const [events, incidents, fences] = [useEvents(), useIncidents(), useFenceSets(made.source)];
   const scene = useScene(fleet, version, selected, events.data?.events, incidents.data?.incidents);
@@ -133,6 +135,7 @@ export default function LiveMap() {
         )}
       </MapView>
       <aside className="side" aria-label="Activity">
+        {status && <Banner status={status} />}
         {draft ? (
           <FenceForm
             draft={draft}
