@@ -164,19 +164,22 @@ def _take_over(folder: Path, store: Checkpoints, names: Collection[str]) -> None
         for queue in Queues(theirs).all():
             if queue.output in names:
                 _move(queue, Queues(store.database).of(queue.output, identity))
-        with store.database.transaction():
-            if not store.database.has_table("alarms"):
-                store.database.run("CREATE TABLE alarms (trouble, item, cause, since)")
-            for alarm in theirs.run("SELECT trouble, item, cause, since FROM alarms"):
-                store.database.run("INSERT INTO alarms VALUES (?, ?, ?, ?)", *alarm)
-        theirs.run("DROP TABLE alarms")
+        if announced := theirs.run("SELECT trouble, item, cause, since FROM alarms"):
+            with store.database.transaction():
+                store.database.run(
+                    "CREATE TABLE IF NOT EXISTS alarms (trouble, item, cause, since)"
+                )
+                for alarm in announced:
+                    store.database.run("INSERT INTO alarms VALUES (?, ?, ?, ?)", *alarm)
+            theirs.run("DELETE FROM alarms")
 
 
 def _move(old: Queue, new: Queue) -> None:
     """The rows keep their ids."""
     for refused in old.undelivered():
         new.advance(new.standing().delivered, new.mark(), refused)
-    old.database.run("DELETE FROM undelivered WHERE output = ?", old.output)
+    if old.count_undelivered():
+        old.database.run("DELETE FROM undelivered WHERE output = ?", old.output)
     while batch := old.read(old.standing().delivered, _ROWS_AT_ONCE):
         with new.database.transaction():
             new.put(Batch(batch.rows.drop(SEQUENCE), batch.stored))

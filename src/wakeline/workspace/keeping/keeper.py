@@ -161,6 +161,7 @@ class Keeper:
         for each in {*self.versions}:
             each.look_for_mended_files()
         if not (self.trial or self.is_stopped) and (version := self._to_try()):
+            version.note_files()
             self.trial = self._spawn(version, None)
 
     def _recall(self) -> None:
@@ -292,7 +293,6 @@ class Keeper:
         attempt.version.failed(problem, is_invalid=ended.is_invalid, lasted_s=attempt.lasted_s)
 
     def _spawn(self, version: Version, run: Run | None) -> Attempt:
-        version.note_files()
         names = version.hosted
         logs = {name: self._feeds.path_of(key) for name, key in names.items()}
         unread = {name for name, start in self._starts(version).items() if not start.mark.entry}
