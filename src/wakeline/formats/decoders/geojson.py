@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import polars as pl
+
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import json_text, wkb
 from wakeline.formats.decoders.ledger import Ledger
 from wakeline.formats.decoders.tabulate import tabulate
-from wakeline.formats.records import Records
+from wakeline.formats.records import NUMBER, Records
 
+# The member that a collection has once the console has edited it.
+FENCE_FILE_MARK = "wakeline"
 _BARE_GEOMETRY_KEYS = {"type", "coordinates", "geometries", "bbox", "crs"}
 
 
@@ -33,6 +37,10 @@ def read(
     features = [{"geometry": each} if _is_bare_geometry(each) else each for each in features]
     geometries = wkb.encode_all((each.get("geometry") for each in features), numbers, ledger)
     records = tabulate(_properties(features), numbers, ledger, options, geometries)
+    if len(values) == 1 and FENCE_FILE_MARK in values[0] and None in geometries:
+        # The console leaves a deleted fence with no geometry, for its fields' sake. It is no row.
+        deleted = [n for n, each in zip(numbers, features, strict=True) if not each.get("geometry")]
+        records = replace(records, frame=records.frame.remove(pl.col(NUMBER).is_in(deleted)))
     return replace(records, crs=_crs(values, ledger), derived={"format": "geojson"})
 
 
