@@ -79,8 +79,12 @@ class Live:
         self._rehearsal.plan = _plan(feeds=self._feeds, sources=sources, steps=steps)
         return self.restart()
 
+    @property
+    def store(self):
+        return self._rehearsal.store
+
     def saved(self, name):
-        return self._rehearsal.store.state(name)
+        return self.store.state(name)
 
     def take(self, output="out"):
         return plain(self._rehearsal.take(output))

@@ -7,7 +7,9 @@ from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.scripts import scripts_of
 from wakeline.analytic.reporting import reporting
+from wakeline.analytic.runs.resuming import check_resumable
 from wakeline.core.schema import Schema, type_name
+from wakeline.store.checkpoints import state_folder
 
 
 def check(path: Path) -> Iterator[str]:
@@ -17,6 +19,7 @@ def check(path: Path) -> Iterator[str]:
         scripts_of(definition)
         plan = Plan(definition, is_glance=True)
         schemas = dict(plan.graph(plan.feed_schemas()).schemas)
+        check_resumable(plan, state_folder(path, None))
         items = {**definition.inputs, **definition.steps}
         schemas |= {name: plan.schema_of(name) for name in items if name not in plan.flowing}
 

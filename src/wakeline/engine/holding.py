@@ -19,7 +19,8 @@ class Holder:
     """A run on disk never changes. Its rows that were due by the last commit have left."""
 
     def __init__(self, operator: HoldOperator, store: HeldRows, now: int) -> None:
-        self._operator, self._store, self._now = operator, store, now
+        self._operator, self._store, self._is_paused = operator, store, store.is_paused
+        self._now = -NEVER if self._is_paused else now
         self._kinds = {**operator.schema.columns, DUE: pl.Int64()}
         # Of the runs that have begun to leave: when their next row is due, and some of their rows.
         self._next_due: dict[int, int] = {}
@@ -30,6 +31,7 @@ class Holder:
         # What this step has done, until it is committed.
         self._added = pl.DataFrame(schema=self._kinds)
         self._emptied: list[int] = []
+        self._has_resumed = False
 
         self._shown = self._added.select([TRACK, TIME, DUE] if operator.sorts else [DUE])
         runs = store.begun(NEVER)
@@ -62,7 +64,7 @@ class Holder:
             self._soonest = min(self._soonest, self._added[DUE][0] if len(self._added) else NEVER)
             self._show(self._added)
             leaving.append(rows.filter(pl.col(DUE) <= now))
-        self._now = self._now if is_last else now
+        self._now, self._has_resumed = self._now if is_last else now, self._is_paused
         if not leaving:
             return self._operator.schema.empty()
         if self._operator.sorts:
@@ -74,6 +76,8 @@ class Holder:
 
     def save(self) -> None:
         """Inside the step's transaction."""
+        if self._has_resumed:
+            self._store.unpause()
         for number in self._emptied:
             self._store.remove(number)
         for run in self._added.iter_slices(_ROWS_A_RUN):
@@ -81,6 +85,8 @@ class Holder:
 
     def committed(self) -> None:
         self._added, self._emptied = self._added.clear(), []
+        if self._has_resumed:
+            self._is_paused = self._has_resumed = False
 
     def _show(self, held: pl.DataFrame) -> None:
         if self._operator.sorts:

@@ -1,7 +1,6 @@
 """Saves and restores the state of a live flow's steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -48,15 +47,20 @@ class Journal:
         self._followers = flow.followers
 
         saved = set(store.state_names())
-        self._leftovers: Leftovers | None = Leftovers(flow, store, saved)
-        for name, other in self._leftovers.inherited.items():
-            with _refusing_by_name(name):
-                flow.updates[name].restore(store.state(other))
-            flow.updates[name].rewrite(0, 0)
+        leftovers = Leftovers(flow, store, saved, now)
+        for name, other in leftovers.inherited.items():
             downtime[name] = downtime.get(other, 0)
-        for name in filter(saved.__contains__, self._parts):
-            with _refusing_by_name(name):
-                self._restore(name, now, downtime.get(name, 0))
+        for name, part in self._parts.items():
+            try:
+                if name in saved:
+                    self._restore(name, now, downtime.get(name, 0))
+                elif isinstance(part, Updates) and name in leftovers.inherited:
+                    part.restore(store.state(leftovers.inherited[name]))
+                    part.rewrite(0, 0)
+            except ConfigError as error:
+                leftovers.add_unfit(name, error)
+                self._ledgers[name] = _Ledger()
+        self._leftovers: Leftovers | None = leftovers
 
     @property
     def has_changes(self) -> bool:
@@ -119,16 +123,3 @@ class Journal:
             waiting.append(table)
             self._ledgers[name] = _Ledger(self._ledgers[name].rows + table.height + _ROWS_A_TABLE)
         yield pl.concat(reversed(waiting))
-
-
-@contextmanager
-def _refusing_by_name(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(
-            f"The saved state of this step no longer fits: {error.message}.",
-            "steps",
-            name.partition("/")[0],
-            hint="Undo the edit, rename the step, or start afresh (--fresh, or the console).",
-        ) from None

@@ -59,6 +59,20 @@ class KeysOnDisk:
             keys.height + _FORGOTTEN_A_STEP,
         )
 
+    def rename(self, name: str) -> None:
+        self._database.run("UPDATE OR REPLACE keys SET name = ? WHERE name = ?", name, self._name)
+
+    def clear(self) -> None:
+        self._database.run("DELETE FROM keys WHERE name = ?", self._name)
+
+
+def key_owners(database: Database) -> list[str]:
+    """It skips from name to name, where DISTINCT could read millions of keys."""
+    names = [""]
+    while name := database.run("SELECT min(name) FROM keys WHERE name > ?", names[-1])[0][0]:
+        names.append(name)
+    return names[1:]
+
 
 def _as_json(keys: pl.Series) -> str:
     return orjson.dumps(keys.to_list()).decode()

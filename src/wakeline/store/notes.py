@@ -19,3 +19,10 @@ class KeepsNotes:
 
     def set_note(self, name: str, value: object) -> None:
         self.database.run("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
+
+
+class Notes(KeepsNotes):
+    """For one who has only the database."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database

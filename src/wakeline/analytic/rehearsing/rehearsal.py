@@ -7,33 +7,31 @@ import polars as pl
 from pydantic import JsonValue
 
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.resuming import resume_steps
 from wakeline.core.connector import Stream, Table
 from wakeline.core.errors import under
 from wakeline.core.reading import InputOptions
 from wakeline.core.schema import Key, Schema
 from wakeline.engine.batch import Collector, run_batch, write
 from wakeline.engine.inflow import Streams, cursor_note
+from wakeline.engine.intake.reading import MessageReader
 from wakeline.engine.live import LiveRun
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts
-from wakeline.formats.decoders import from_rows
-from wakeline.formats.records import Records
-from wakeline.formats.rows import FeedReader
 from wakeline.store.checkpoints import Checkpoints
 
 
 class _SentRows(Stream):
     def __init__(self, options: InputOptions, needs: Set[Key], cursor: JsonValue) -> None:
-        self._options = options
-        self._reader = FeedReader(options, needs, cursor)
-        self._waiting: Records | None = None
+        self._reader = MessageReader(options, needs, cursor)
+        self._waiting: list[Any] = []
         self.schema = self._reader.schema
 
     def send(self, rows: list[Any]) -> None:
-        self._waiting = from_rows(rows, self._options) if rows else None
+        self._waiting = rows
 
     def take(self, now: int) -> Table | None:
-        records, self._waiting = self._waiting, None
-        table = self._reader.read(records, now) if records else None
+        rows, self._waiting = self._waiting, []
+        table = self._reader.read_rows(rows, now) if rows else None
         self.schema = self._reader.schema
         return table
 
@@ -91,12 +89,11 @@ class Rehearsal:
             self.move_to(self.now)
 
     def restart(self, after: int = 0) -> None:
-        """Lose all that is not saved, and be down for a while."""
+        """Crash, which loses all since the last commit, and be down for a while."""
         plan, feeds = self.plan, self.plan.definition.feeds
         if not feeds:
             return
-        if self._live:
-            self._live.save_clock()
+        resume_steps(plan, self.store)
         self._streams: dict[str, _SentRows] = {}
         for name, feed in feeds.items():
             with under("feeds", name):

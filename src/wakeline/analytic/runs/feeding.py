@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runs.resuming import resume_steps
 from wakeline.analytic.runs.setup import Setup
 from wakeline.core.alarms import Alarms
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Stream
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.units import wall_time
+from wakeline.engine.earlier_logs import ContinuedStream
 from wakeline.engine.inflow import Inflow, Replays, Streams, cursor_note, saved_clock
 from wakeline.engine.intake import LoggedStream, open_stream
 from wakeline.engine.intake.lent import LentStream
@@ -37,9 +39,13 @@ def open_feeds(
     stack: ExitStack,
     lent: Lent,
 ) -> tuple[Inflow, dict[str, LoggedStream]]:
-    """The inflow, and those of its feeds that have yet to be started. `stack` closes them."""
+    """The inflow, and those of its feeds that have yet to be started. `stack` closes them.
+
+    The state is made ready for this version's feeds and steps, or else that is refused.
+    """
     feeds = plan.definition.feeds
     _check_same_feeds(feeds, store, lent)
+    resume_steps(plan, store)
     streams: dict[str, Stream] = {}
     logged: dict[str, LoggedStream] = {}
     for name, feed in feeds.items():
@@ -69,6 +75,9 @@ def open_feeds(
     down_times = {
         n: s.down_times for n, s in streams.items() if isinstance(s, LoggedStream | LentStream)
     }
+    for name, each in streams.items():
+        if isinstance(feeds[name], ReceivingFeed) and isinstance(each, LoggedStream | LentStream):
+            streams[name] = ContinuedStream(name, each, feeds[name], plan.wiring.needs[name], store)
     return Streams(streams, max_future, wall_time, store, down_times), logged
 
 
