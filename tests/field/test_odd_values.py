@@ -147,14 +147,18 @@ def test_a_misspelt_field_is_an_alarm_until_it_comes(server):
     eventually(lambda: "never" not in alarms(server, "field_missing"), "the alarm to end")
 
 
-def test_thousands_of_keys_widen_no_feed_and_are_kept_with_the_rejected_rows(server):
+def test_thousands_of_keys_widen_no_feed_and_are_kept(server):
     tags = [{f"{letter}{n}": n for n in range(3_000)} for letter in "ab"]
-    send(server, "tagged", van(0, tags=tags[0]), van(1, tags=tags[1], fuel=3), van(2))
-    assert list(written(server, "tagged", 3)[1]) == [*van(0), "fuel"]
-    kept = server.client.get("/api/feeds/tagged/set-aside").json()["rows"]
-    assert [row["status"] for row in kept] == ["nulled", "nulled"]
-    assert "at most 1,000 fields" in kept[0]["reason"]
-    assert json.loads(kept[0]["record"])["tags_b2999"] == 2999
+    send(server, "tagged", van(0, tags={"a7": 1}))
+    reply = server.client.post("/ingest/tagged", json=[van(1, tags=tags[0]), van(2, tags=tags[1])])
+    assert reply.json()["accepted"] == 2
+    send(server, "tagged", van(3, **tags[1], fuel=3))
+    _, nested, _, flat = written(server, "tagged", 4)
+    assert (nested["tags_a7"], json.loads(nested["tags"])) == (7, tags[0])
+    assert list(flat) == [*van(0), "tags_a7", "tags", "fuel"]
+    (kept,) = server.client.get("/api/feeds/tagged/set-aside").json()["rows"]
+    assert "at most 1,000 fields" in kept["reason"]
+    assert json.loads(kept["record"])["b2999"] == 2999
 
 
 def test_a_gateway_is_not_taken_for_the_tracker(server):

@@ -12,6 +12,8 @@ from wakeline.core.rejects import no_rejects
 NUMBER = f"{HIDDEN}number"
 # WKB in `Records.crs`, perhaps with z: the geometry of a format that has its own.
 GEOMETRY = f"{HIDDEN}geometry"
+# Every row of a feed pays for each of its fields, for good.
+MOST_FEED_FIELDS = 1_000
 
 
 @dataclass(frozen=True)

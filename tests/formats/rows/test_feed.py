@@ -183,6 +183,23 @@ def test_edited_settings_win_over_what_was_saved():
     assert not {"w", "lon"} & schema.fields.keys()
 
 
+def test_a_dropped_object_takes_all_within_it_but_what_the_settings_name():
+    feed = Feed(fields={"tags": "drop", "tags_own_n": "int"})
+    tags = {"own": {"n": 1, "m": 2}, **{f"k{n}": n for n in range(6_000)}}
+    table = feed.send([ROW | {"tags": tags, "tags_count": 3}])
+    assert table.rows.select("^tags.*$").to_dicts() == [{"tags_own_n": 1, "tags_count": 3}]
+
+
+@pytest.mark.parametrize(("count", "fields"), [(3_000, {}), (500, {"tags": "drop"})])
+def test_a_saved_schema_that_is_too_wide_is_narrowed(count, fields):
+    feed = Feed()
+    feed.send([ROW])
+    saved = feed.reader.saved
+    saved["types"] |= {f"tags_k{n}": "float" for n in range(count)} | {"fuel": "float"}
+    schema = FeedReader(InputOptions(fields=fields), set(), saved).schema
+    assert list(schema.fields) == [*ROW, "fuel"]
+
+
 def test_a_schema_from_another_version_is_refused():
     with pytest.raises(ConfigError, match="another version"):
         FeedReader(InputOptions(), set(), {"version": 0})

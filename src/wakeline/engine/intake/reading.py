@@ -20,6 +20,7 @@ from wakeline.engine.intake.decoding import SENDER, Message, Part
 from wakeline.engine.intake.judging import count_early, judged
 from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.decoders import from_rows
+from wakeline.formats.decoders.tabulate import knowing
 from wakeline.formats.records import NUMBER
 from wakeline.formats.rows import FeedReader
 
@@ -113,7 +114,8 @@ class MessageReader:
     def _decode(self, run: Sequence[Message], haul: Haul) -> list[Part]:
         known = self.schema.fields.keys() if self.schema else set[str]()
         try:
-            return [decoding.decoded(run, self._options, known)]
+            with knowing(known):
+                return [decoding.decoded(run, self._options, known)]
         except _FAILURES as error:
             if half := len(run) // 2:
                 return self._decode(run[:half], haul) + self._decode(run[half:], haul)

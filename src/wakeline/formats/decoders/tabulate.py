@@ -3,7 +3,9 @@
 The work goes a column at a time through `map` and `set`, so that no Python code runs per row.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain, compress, islice, repeat
 from types import NoneType
@@ -18,7 +20,8 @@ from wakeline.formats.decoders import json_text
 from wakeline.formats.decoders.ledger import Ledger
 from wakeline.formats.decoders.limits import MAX_FIELDS, MAX_NESTING, TOO_DEEP, check_cells
 from wakeline.formats.decoders.names import positional_name, unique_names
-from wakeline.formats.records import GEOMETRY, NUMBER, Records
+from wakeline.formats.decoders.payload import Payload
+from wakeline.formats.records import GEOMETRY, MOST_FEED_FIELDS, NUMBER, Records
 
 _LARGEST_EXACT_FLOAT = 2**53
 _TYPES: Mapping[frozenset[type], type[pl.DataType]] = {
@@ -28,6 +31,7 @@ _TYPES: Mapping[frozenset[type], type[pl.DataType]] = {
     frozenset([float]): pl.Float64,
     frozenset([int, float]): pl.Float64,
 }
+_KNOWN: ContextVar[frozenset[str]] = ContextVar("known fields", default=frozenset())
 
 
 class _Leaf(NamedTuple):
@@ -36,6 +40,16 @@ class _Leaf(NamedTuple):
     values: list[Any]
     # The types of the values that are not null.
     kinds: frozenset[type]
+
+
+@contextmanager
+def knowing(fields: Set[str]) -> Iterator[None]:
+    """A feed's fields so far, which are taken out of an object however many keys it has."""
+    token = _KNOWN.set(frozenset(fields))
+    try:
+        yield
+    finally:
+        _KNOWN.reset(token)
 
 
 def tabulate(
@@ -108,17 +122,7 @@ def _is_record(row: Any, number: int, ledger: Ledger) -> bool:
 def _columns(
     rows: Sequence[Any], ledger: Ledger, options: InputOptions
 ) -> list[tuple[pl.Series, bool]]:
-    whole = {options.geometry}
-    whole |= {name for name, field in options.fields.items() if field.rename in whole - {None}}
-    cells = 0
-
-    def count_column() -> None:
-        nonlocal cells
-        check_cells(cells := cells + len(rows), ledger.payload)
-
-    found = _leaves(
-        rows, "", 0, whole if options.flatten else None, _dropped(options), count_column
-    )
+    found = _Flattening(options, ledger.payload, len(rows)).leaves(rows)
     leaves = list(islice(found, MAX_FIELDS + 1))
     if len(leaves) > MAX_FIELDS:
         message = f"{ledger.payload} has more than {MAX_FIELDS:,} fields."
@@ -129,54 +133,75 @@ def _columns(
     return [_typed(names[index], leaf.values, leaf.kinds) for index, leaf in enumerate(leaves)]
 
 
-def _dropped(options: InputOptions) -> dict[str, set[str]]:
-    """For each field that is dropped, the names within it that the settings still ask for."""
-    names = [name for name, field in options.fields.items() if field.type == "drop"]
-    named = {*options.fields, *options.track, *options.time, *options.end_time} - {*names}
-    named |= set(filter(None, (options.x, options.y, options.z, options.geometry, options.id)))
-    named |= {options.radius.rpartition(" ")[0]} if options.radius else set()
-    return {name: {each for each in named if each.startswith(f"{name}_")} for name in names}
+class _Flattening:
+    def __init__(self, options: InputOptions, payload: Payload, rows: int) -> None:
+        self._options, self._payload, self._rows, self._cells = options, payload, rows, 0
+        self._whole = {options.geometry}
+        self._whole |= {
+            n for n, each in options.fields.items() if each.rename in self._whole - {None}
+        }
+        self._dropped = {name for name, each in options.fields.items() if each.type == "drop"}
+
+    def leaves(self, rows: Sequence[Any], prefix: str = "", depth: int = 0) -> Iterator[_Leaf]:
+        if depth > MAX_NESTING:
+            raise RecursionError
+        keys = dict.fromkeys(chain.from_iterable(rows))
+        if depth and len(keys) > MOST_FEED_FIELDS and self._payload.is_message:
+            wanted = _within(prefix, self._named() | _KNOWN.get())
+            rows = [_mostly_whole(wanted, prefix, row) for row in rows]
+            keys = dict.fromkeys(chain.from_iterable(rows))
+        for key in keys:
+            self._cells += self._rows
+            check_cells(self._cells, self._payload)
+            values: list[Any] = list(map(dict.get, rows, repeat(key)))
+            kinds = frozenset(map(type, values))
+            name = f"{prefix}_{key}" if prefix and key else prefix or key
+            is_nested = dict in kinds and self._options.flatten
+            if is_nested and name in self._dropped:
+                # The name stays, with no values, so that the setting is known to mean something.
+                wanted = _within(name, self._named())
+                values = [{"": None} | _only(wanted, name, value) for value in values]
+            elif not is_nested or name in self._whole or _has_geometry(values):
+                yield _Leaf(name, depth if key else depth - 1, values, kinds - {NoneType})
+                continue
+            elif len(kinds) > 1:
+                # A plain value among objects keeps the field's own name.
+                values = [v if type(v) is dict else {} if v is None else {"": v} for v in values]
+            yield from self.leaves(values, name, depth + 1)
+
+    def _named(self) -> set[str]:
+        """The fields that the settings ask for."""
+        options = self._options
+        named = {*options.fields, *options.track, *options.time, *options.end_time}
+        named |= set(filter(None, (options.x, options.y, options.z, options.geometry, options.id)))
+        named |= {options.radius.rpartition(" ")[0]} if options.radius else set()
+        return named - self._dropped
 
 
-def _leaves(
-    rows: Sequence[Any],
-    prefix: str,
-    depth: int,
-    whole: set[str | None] | None,
-    dropped: Mapping[str, set[str]],
-    count_column: Callable[[], None],
-) -> Iterator[_Leaf]:
-    """`whole` names the fields that are not flattened; None stands for all."""
-    if depth > MAX_NESTING:
-        raise RecursionError
-    for key in dict.fromkeys(chain.from_iterable(rows)):
-        count_column()
-        values: list[Any] = list(map(dict.get, rows, repeat(key)))
-        kinds = frozenset(map(type, values))
-        name = f"{prefix}_{key}" if prefix and key else prefix or key
-        if key and name in dropped and dict in kinds and whole is not None:
-            # The name stays, with no values, so that the setting is known to mean something.
-            values = [{"": None} | _only(dropped[name], name, value) for value in values]
-            kinds = frozenset([dict])
-        if whole is None or dict not in kinds or name in whole or _has_geometry(values):
-            yield _Leaf(name, depth if key else depth - 1, values, kinds - {NoneType})
-            continue
-        if len(kinds) > 1:
-            # A plain value among objects keeps the field's own name.
-            values = [v if type(v) is dict else {} if v is None else {"": v} for v in values]
-        yield from _leaves(values, name, depth + 1, whole, dropped, count_column)
+def _within(prefix: str, names: Set[str]) -> dict[str, bool]:
+    """The names below a prefix, and as False those of the objects on the way to them."""
+    below = [name for name in names if name.startswith(f"{prefix}_")]
+    on_the_way = (name[:at] for name in below for at, sign in enumerate(name) if sign == "_")
+    return dict.fromkeys(on_the_way, False) | dict.fromkeys(below, True)
 
 
-def _only(wanted: set[str], name: str, value: Any) -> dict[str, Any]:
-    """The members of a dropped object that are wanted, or hold something that is."""
+def _only(wanted: Mapping[str, bool], name: str, value: Any) -> dict[str, Any]:
+    """The members of an object that are wanted, or hold something that is."""
     if not wanted or type(value) is not dict:
         return {}
     return {
-        key: _only(wanted, inner_name, inner) if inner_name not in wanted else inner
+        key: inner if wanted[inner_name] else _only(wanted, inner_name, inner)
         for key, inner in value.items()
         if (inner_name := f"{name}_{key}") in wanted
-        or any(each.startswith(f"{inner_name}_") for each in wanted)
     }
+
+
+def _mostly_whole(wanted: Mapping[str, bool], name: str, value: dict[str, Any]) -> dict[str, Any]:
+    """An object with too many keys is one field of JSON, beside those that are in use."""
+    members = _only(wanted, name, value)
+    if value.keys() <= {"", *members}:
+        return value
+    return {"": _dump(value)} | members
 
 
 def _has_geometry(values: list[Any]) -> bool:

@@ -12,7 +12,7 @@ from wakeline.core.columns import is_hidden
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import FILE_NAME, InputOptions
 from wakeline.core.rejects import all_rejects, reject
-from wakeline.formats.records import GEOMETRY, NUMBER, Records
+from wakeline.formats.records import GEOMETRY, MOST_FEED_FIELDS, NUMBER, Records
 from wakeline.formats.rows.values import to_text
 
 # The field that `track: {file_name}` adds.
@@ -67,6 +67,9 @@ class Batch:
             self.places(rows).alias(_PLACE), reasons.alias(_REASON)
         )
         aside = reject(chosen, pl.col(_REASON), pl.col(_PLACE), dropped=dropped)
+        if chosen.width > MOST_FEED_FIELDS:
+            # Each record would else spell out the keys of all the others.
+            aside = aside.with_columns(aside["record"].str.replace_all(r',"[^"\\]*":null', ""))
         self._rejects.append(aside.with_columns(rows.alias(_ROW)))
         if dropped:
             self._kept = ~which if self._kept is None else self._kept & ~which

@@ -1,4 +1,4 @@
-"""The limit on a feed's fields. Every row pays for each of them, for good."""
+"""Holds a feed to the limit on its fields."""
 
 import logging
 import re
@@ -8,13 +8,13 @@ from collections.abc import Collection, Set
 import numpy as np
 import polars as pl
 
+from wakeline.formats.records import MOST_FEED_FIELDS
 from wakeline.formats.rows.batch import Batch
 from wakeline.formats.rows.keys import named_fields
 from wakeline.formats.rows.layout import Layout
 
 log = logging.getLogger(__name__)
 
-MOST_FIELDS = 1_000
 # More names than this with one stem are data, such as tags or ids, and not fields.
 _MOST_ALIKE = 50
 # What a feed starts with, if its first record has too many fields and they are not alike.
@@ -25,12 +25,12 @@ _ADVICE = "Under `fields`, drop what holds them, or list those that you need."
 
 def leave_out_surplus(batch: Batch, layout: Layout) -> None:
     """Take out of a batch the new fields that a feed has no room for. Their rows flow on."""
-    if len(batch.columns) + len(layout.types) <= MOST_FIELDS:
+    if len(batch.columns) + len(layout.types) <= MOST_FEED_FIELDS:
         return
     named = _named(layout)
     new = [name for name in batch.columns if name not in layout.types and name not in named]
     filled = [name for name in new if batch.columns[name].count()]
-    room = MOST_FIELDS - len(layout.types)
+    room = MOST_FEED_FIELDS - len(layout.types)
     if len(filled) <= max(room, 0):
         return
     kept = _fitting(filled, room, at_least=0 if layout.types else _FIRST_FEW)
@@ -39,7 +39,7 @@ def leave_out_surplus(batch: Batch, layout: Layout) -> None:
     for column in surplus.values():
         has_some |= column.is_not_null().to_numpy()
     reason = (
-        f"A feed has at most {MOST_FIELDS:,} fields, so {len(filled) - len(kept):,} new ones are "
+        f"A feed has at most {MOST_FEED_FIELDS:,} fields, so {len(filled) - len(kept):,} new ones are "
         f"left out, such as {next(name for name in filled if name not in kept)!r:.60}."
     )
     layout.say_once(logging.ERROR, "surplus", f"{reason} {_ADVICE}")
@@ -55,10 +55,10 @@ def shed_surplus(layout: Layout) -> None:
         nested = {each for each in own if each.startswith(f"{name}_")}
         if setting.type == "drop" and len(nested) > _MOST_ALIKE:
             gone |= nested
-    if len(own := [name for name in own if name not in gone]) > MOST_FIELDS:
-        surplus = set(own) - _fitting(own, MOST_FIELDS, at_least=_FIRST_FEW)
+    if len(own := [name for name in own if name not in gone]) > MOST_FEED_FIELDS:
+        surplus = set(own) - _fitting(own, MOST_FEED_FIELDS, at_least=_FIRST_FEW)
         message = "A feed has at most %s fields, so it leaves out %s of its own, such as '%s'. %s"
-        log.warning(message, f"{MOST_FIELDS:,}", f"{len(surplus):,}", min(surplus), _ADVICE)
+        log.warning(message, f"{MOST_FEED_FIELDS:,}", f"{len(surplus):,}", min(surplus), _ADVICE)
         gone |= surplus
     layout.types = {name: kind for name, kind in layout.types.items() if name not in gone}
 
