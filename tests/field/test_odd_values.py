@@ -203,6 +203,17 @@ def test_a_spreadsheets_errors_are_kept_with_the_rejected_rows(tmp_path):
     assert [row["kg"] for row in lines(tmp_path / "out.jsonl")] == [8]
 
 
+def test_one_word_among_a_files_numbers_stops_no_run(tmp_path):
+    (tmp_path / "vans.csv").write_text("van,speed\na,fast\nb,9\nc,100\n")
+    analytic = {
+        "sources": {"vans": {"type": "file", "path": "vans.csv"}},
+        "steps": {"fast": where("vans", "speed > 20")},
+        "outputs": {"out": {"type": "file", "path": "out.jsonl"}},
+    }
+    assert "Where 'speed' is not a number" in wakeline(tmp_path, "run", analytic).stderr
+    assert [row["van"] for row in lines(tmp_path / "out.jsonl")] == ["c"]
+
+
 def test_a_run_goes_on_through_odd_values_and_a_kill(tmp_path):
     analytic, out, port = tmp_path / "watch.yaml", tmp_path / "out.jsonl", free_port()
     steps = {"rising": where("vans", "speed > prev(speed)")}

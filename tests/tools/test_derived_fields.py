@@ -167,6 +167,13 @@ def test_a_function_gets_the_numbers_that_it_needs(first):
     assert column(run.take(), "v") == [30, 100]
 
 
+def test_a_field_of_the_first_row_gives_way_to_one_that_a_step_adds():
+    square = {"zones": zones({"name": "square", "shape": SQUARE})}
+    run = live({"visits": {"tool": "geofence", "with": "zones"}}, sources=square)
+    run.send(van(0, event="boot")).restart().at(1).send(van(1, IN_SQUARE, event="moved"))
+    assert column(run.take(), "event", "vans_event") == [("enter", "moved")]
+
+
 def test_a_field_that_an_edit_no_longer_uses_is_no_longer_awaited():
     run = live(calculating(result="speeed > 20"))
     run.send(van(0, speed=30)).take()

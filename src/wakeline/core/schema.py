@@ -44,7 +44,8 @@ class Schema:
     keys: KeyFields = field(default_factory=KeyFields)
     # Fields that a step added, as opposed to the user's own.
     computed: frozenset[str] = frozenset()
-    # Fields whose type a feed's rows gave, and later ones may widen. Steps convert their values.
+    # Fields whose type is a matter of which values came: a feed's, which later rows may widen, and
+    # those of a source that are text for some odd values. Steps convert them as they need.
     derived: frozenset[str] = frozenset()
     # Fields whose values were sent in several types, and are written as they came: whole numbers
     # among floats, and numbers or truth values among text.

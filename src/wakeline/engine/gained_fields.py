@@ -90,6 +90,18 @@ class GainedFields:
                 tried.add(error.name)
                 for feed in first:
                     self._awaited.setdefault(feed, []).append(error.name)
+            except ConfigError as error:
+                if not self._give_way(sent, first, error):
+                    raise
+
+    def _give_way(self, sent: Mapping[str, Schema], first: Set[str], error: ConfigError) -> bool:
+        """Rename a field of the first rows that a step or output adds too. Whether there is one."""
+        for feed in sorted(first):
+            for name in sorted(sent[feed].derived - self._renamed.get(feed, {}).keys()):
+                if f"adds the field '{name}'" in error.message:
+                    self._rename(feed, name, sent[feed], error)
+                    return True
+        return False
 
     def _still_missing(self, make: MakeGraph, sent: Mapping[str, Schema]) -> Troubles:
         """Stop waiting for each field that has come, or that no step or output lacks."""

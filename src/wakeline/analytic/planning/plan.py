@@ -1,6 +1,8 @@
 """Loads an analytic's sources and builds its graph. Whatever is wrong with it shows here."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,6 +14,7 @@ from wakeline.analytic.planning.references import References
 from wakeline.analytic.planning.sources import Given, Sources
 from wakeline.core.columns import ID
 from wakeline.core.connector import Feed, Pieces, Table
+from wakeline.core.conversions import noting_conversions
 from wakeline.core.errors import ConfigError, NoSuchFieldError, under
 from wakeline.core.operators import GatherOperator, Operator, RowOperator
 from wakeline.core.receiving import ReceivingFeed
@@ -25,6 +28,8 @@ from wakeline.tools.parts.changing_rows import ChangingRows
 
 if TYPE_CHECKING:
     from wakeline.analytic.runs.cluster_run import Cluster
+
+log = logging.getLogger(__name__)
 
 _SETTINGS_OF: Mapping[Key, str] = {
     "track": "`track`",
@@ -84,7 +89,8 @@ class Plan:
             return tried[1]
         live = self.definition.is_live
         try:
-            graph = self._build(self.flowing, feeds, live=live)
+            with nullcontext() if live else _warning_of_conversions():
+                graph = self._build(self.flowing, feeds, live=live)
         except NoSuchFieldError as error:
             if any(isinstance(feed, ReceivingFeed) for feed in self.definition.feeds.values()):
                 unsent = "If a feed has yet to send it, list it under that feed's `fields`."
@@ -226,6 +232,16 @@ class Plan:
                     self._set_aside[str(origin)] = rejected
             self._looked_up[name] = Table(rows.take(), schema)
         return self._looked_up[name]
+
+
+@contextmanager
+def _warning_of_conversions() -> Iterator[None]:
+    """A batch run has no alarms to tell of them."""
+    with noting_conversions() as noted:
+        yield
+    for step, field, wanted in dict.fromkeys((c.step, c.field, c.wanted) for c in noted):
+        with under("steps", step):
+            log.warning("Where '%s' is not %s, this step takes it for null.", field, wanted)
 
 
 def _built(tool: Tool, context: Context, unknown: Set[str]) -> Sequence[Operator]:

@@ -83,10 +83,13 @@ def common_schema(findings: Sequence[Findings], first: Findings) -> Schema:
                 shown.setdefault(name, set()).add(kind)
     for name, kinds in shown.items():
         widest = pl.Float64() if all(kind.is_numeric() for kind in kinds) else pl.String()
-        columns[name] = kinds.pop() if len(kinds) == 1 else widest
+        columns[name] = next(iter(kinds)) if len(kinds) == 1 else widest
     columns |= {name: kind for name, kind in first.schema.fields.items() if name not in columns}
     keys = [each.schema.keys for each in findings]
+    retyped = {name for name, kinds in shown.items() if kinds - {pl.String()}}
+    derived = frozenset(name for name in retyped if columns[name] == pl.String)
     return Schema(
         dict(sorted(columns.items(), key=lambda column: is_hidden(column[0]))),
         next((each for each in keys if each.crs), keys[0]),
+        derived=derived.union(*(each.schema.derived for each in findings)),
     )

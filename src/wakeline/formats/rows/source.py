@@ -22,7 +22,7 @@ from wakeline.formats.rows.positions import check_degrees, field_crs
 from wakeline.formats.rows.series import is_unique
 from wakeline.formats.rows.table import assemble
 from wakeline.formats.rows.time_formats import AmbiguousDateError
-from wakeline.formats.rows.values import convert, to_text
+from wakeline.formats.rows.values import convert, has_other_types, to_text
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,10 @@ def typed_table(fields: Fields, derived: Callable[[str], pl.Series]) -> Table:
         ahead = fields.times.read(layout.keys.time).to_physical() > wall_time() + options.max_future
         reason = "The time is further in the future than `max_future` allows."
         batch.set_aside(ahead.fill_null(False), reason, dropped=True)
-    return assemble(fields, columns)
+    table = assemble(fields, columns)
+    texts = (name for name in batch.untyped & columns.keys() if columns[name].dtype == pl.String)
+    odd = frozenset(n for n in texts if n not in required and has_other_types(columns[n]))
+    return replace(table, schema=replace(table.schema, derived=odd)) if odd else table
 
 
 def _without_fields(batch: Batch, layout: Layout, needs: Set[Key]) -> Table:

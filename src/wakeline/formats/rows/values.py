@@ -22,6 +22,7 @@ _TRUTHS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0"), False),
 }
+_NOT_A_WORD = r"(?i)^\s*([-+]?\d+([.,]\d+)?|true|false|\d{4}-\d\d-\d\d([T ].*)?)\s*$"
 
 
 def to_text(column: pl.Series) -> pl.Series:
@@ -92,6 +93,12 @@ def from_text(text: pl.Series, mark: str | None) -> pl.Series:
     numbers = to_floats(text, mark)
     failed = lost(text, numbers)
     return numbers if failed is None or is_marker(text.filter(failed)).all() else text
+
+
+def has_other_types(text: pl.Series) -> bool:
+    """Whether some values would be numbers, truth values or times, were it not for the others."""
+    sample = sample_of(text)
+    return bool((sample.str.contains(_NOT_A_WORD) & ~is_code(sample)).any())
 
 
 def widened(column: pl.Series, *, long_as_text: bool) -> pl.Series:

@@ -38,9 +38,10 @@ def leave_out_surplus(batch: Batch, layout: Layout) -> None:
     has_some = np.zeros(batch.height, bool)
     for column in surplus.values():
         has_some |= column.is_not_null().to_numpy()
+    left_out = [name for name in filled if name not in kept]
     reason = (
-        f"A feed has at most {MOST_FEED_FIELDS:,} fields, so {len(filled) - len(kept):,} new ones are "
-        f"left out, such as {next(name for name in filled if name not in kept)!r:.60}."
+        f"A feed has at most {MOST_FEED_FIELDS:,} fields, so {len(left_out):,} new ones are left "
+        f"out, such as {left_out[0]!r:.60}."
     )
     layout.say_once(logging.ERROR, "surplus", f"{reason} {_ADVICE}")
     batch.set_aside(pl.Series(has_some), reason, dropped=False)
