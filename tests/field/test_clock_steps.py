@@ -36,7 +36,8 @@ WATCH = {
 TICK = {
     "schedule": {"every": "3 s"},
     "sources": {"one": {"type": "inline", "rows": [{"n": 1}]}},
-    "outputs": {"out": {"type": "file", "path": "../data/tick.csv"}},
+    "steps": {"when": {"tool": "calculate_field", "fields": {"before": "previous_run_time()"}}},
+    "outputs": {"out": {"type": "file", "path": "../data/tick.jsonl"}},
 }
 
 
@@ -78,6 +79,11 @@ def status(server, name):
 def runs(server):
     found = server.client.get("/api/analytics/tick/runs").json()
     return [datetime.fromisoformat(each["scheduled"]).timestamp() for each in found]
+
+
+def previous_run(folder):
+    before = lines(folder / "data/tick.jsonl")[0]["before"]
+    return datetime.fromisoformat(before).timestamp() if before else 0
 
 
 def stored(server):
@@ -133,6 +139,7 @@ def test_a_step_that_lasts_is_followed(folder, tmp_path):
         server.client.post("/ingest/vans", json={"id": "unread", "t": at, "lon": 1, "lat": 1})
 
     clock.set(0)
+    stepped_back = time.time()
     with served(folder, env=clock.env) as server:
         server.client.post("/api/analytics/watch/start")
         fleet.send(server.client, "back")
@@ -140,6 +147,8 @@ def test_a_step_that_lasts_is_followed(folder, tmp_path):
         fleet.wait_for("back")
         eventually(lambda: runs_at(0), "a run by the true time")
         assert stored(server) == ["before", "ahead", "unread", "back"]
+        # No run of tomorrow keeps those of today from following one another.
+        eventually(lambda: 0 < previous_run(folder) - stepped_back < 3600, "a second run")
 
 
 def test_a_lone_analytic_follows_steps_too(tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from wakeline.core.clock import SMALL_STEP
 from wakeline.core.occasion import Occasion
 from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import shared_database
@@ -16,7 +17,8 @@ _UNFINISHED = ("first_run", "publishing")
 _REPUBLISHING = "republishing"
 _AROUND = """
     SELECT max(run_time) FILTER (WHERE run_time < ?1), count(*) FILTER (WHERE run_time >= ?1)
-    FROM successes"""
+    FROM successes WHERE run_time <= ?2"""
+_LAST = "SELECT * FROM successes WHERE run_time <= ? ORDER BY run_time DESC LIMIT 2"
 _TRIM = """
     DELETE FROM successes
     WHERE run_time <= (SELECT run_time FROM successes ORDER BY run_time DESC LIMIT 1 OFFSET ?)"""
@@ -26,7 +28,8 @@ _MOST_KEPT = 10_000
 
 def occasion_at(run_time: int, folder: Path, *, is_rerun: bool) -> Occasion:
     """It waits for no run, and makes no folder."""
-    ((previous, later),) = _ask(folder, "successes", _AROUND, run_time) or [(None, 0)]
+    around = _ask(folder, "successes", _AROUND, run_time, _present(run_time))
+    ((previous, later),) = around or [(None, 0)]
     ((first,),) = _ask(folder, "first_run", "SELECT min(run_time) FROM first_run") or [(None,)]
     return Occasion(run_time, previous, is_rerun or later > 0, first_run_time=first)
 
@@ -38,7 +41,7 @@ def record_first_run(database: Database, run_time: int) -> None:
 
 
 def last_success(folder: Path) -> Occasion | None:
-    found = _ask(folder, "successes", "SELECT * FROM successes ORDER BY run_time DESC LIMIT 2")
+    found = _ask(folder, "successes", _LAST, _present(0))
     return Occasion(*(time for (time,) in found)) if found else None
 
 
@@ -72,6 +75,7 @@ def record_success(database: Database, occasion: Occasion) -> None:
         _drop(database, _REPUBLISHING)
         return
     database.run(_TABLE)
+    database.run("DELETE FROM successes WHERE run_time > ?", _present(occasion.run_time))
     # A run that knew of none before it was the first, or was started afresh.
     database.run(_TRIM, 0 if occasion.previous_run_time is None else _MOST_KEPT)
     database.run("REPLACE INTO successes VALUES (?)", occasion.run_time)
@@ -80,6 +84,11 @@ def record_success(database: Database, occasion: Occasion) -> None:
 
 def forget_runs(database: Database) -> None:
     _drop(database, "successes", _REPUBLISHING, *_UNFINISHED)
+
+
+def _present(run_time: int) -> int:
+    """A success after this was noted by a clock that was ahead, and does not count."""
+    return max(run_time, wall_time() + SMALL_STEP)
 
 
 def _drop(database: Database, *tables: str) -> None:

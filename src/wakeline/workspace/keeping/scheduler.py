@@ -16,7 +16,7 @@ from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
 from wakeline.core.units import SECOND, to_datetime, to_instant, wall_time
 from wakeline.workspace.errors import ConflictError
-from wakeline.workspace.keeping.runs import RUNS_FILE, Run, RunHistory
+from wakeline.workspace.keeping.runs import CUT_OFF, RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem
 
 _RUNS_JUDGED = 5
@@ -110,7 +110,7 @@ class Scheduler:
 
     def _cut_off(self, run: Run) -> None:
         """One that was due is due again."""
-        problem = Problem(message="The server ended during this run.")
+        problem = Problem(message=CUT_OFF)
         with self._history.transaction():
             self._history.update(run.model_copy(update={"state": "failed", "problem": problem}))
             if run.cause != _BY_HAND:
