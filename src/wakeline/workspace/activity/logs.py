@@ -60,6 +60,14 @@ class Logs:
     def set_note(self, name: str, value: object) -> None:
         self.database.run("REPLACE INTO activity_notes VALUES (?, ?)", name, json.dumps(value))
 
+    def follow_steps(self, names: dict[str, str]) -> None:
+        """Given each step's name by its id. The rows of a renamed step take its new name."""
+        before = self.note("steps") or {}
+        if renames := {old: names[id] for id, old in before.items() if names.get(id, old) != old}:
+            for each in (self.events, self.visits, self.incidents):
+                each.rename_steps(renames)
+        self.set_note("steps", names)
+
     def open_incidents(self) -> pl.DataFrame:
         latest = self.incidents.read().unique(["step", "track"], keep="last", maintain_order=True)
         return latest.drop_nulls("start")
@@ -91,6 +99,12 @@ class Log:
     def replace(self, rows: pl.DataFrame) -> None:
         self._run("DELETE FROM activity WHERE name = ?", self._name)
         self.append(rows)
+
+    def rename_steps(self, renames: dict[str, str]) -> None:
+        """The rows keep their numbers."""
+        rows, last = self.read().with_columns(pl.col("step").replace(renames)), self.last
+        self._run("DELETE FROM activity WHERE name = ?", self._name)
+        self._write(rows, last - rows.height)
 
     def add_and_trim(self, rows: pl.DataFrame, most: int) -> None:
         """Keep about the last `most` rows, in few tables."""

@@ -8,6 +8,7 @@ import polars as pl
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.core.schema import Schema
+from wakeline.engine.saved_steps import latest_steps
 from wakeline.store.database import Database
 from wakeline.workspace.activity import saved
 from wakeline.workspace.activity.logs import INCIDENTS, MOST_EVENTS, MOST_VISIT_EVENTS, Logs
@@ -57,6 +58,7 @@ class Recorder:
     def _begin(self) -> None:
         """Since the last run, the state may have been dropped, edited or run on unrecorded."""
         logs, still_open = self._logs, [pl.DataFrame(schema=INCIDENTS)]
+        logs.follow_steps({step.id: name for name, step in latest_steps(logs.database).items()})
         for step in (each for each in self._steps if each.kind == "incident"):
             truth = saved.open_incidents(logs.database, step.name)
             if step.shown != step.name:

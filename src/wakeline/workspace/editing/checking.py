@@ -9,6 +9,7 @@ from wakeline.analytic.defining.draft import read
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.scripts import scripts_of
+from wakeline.analytic.runs.resuming import check_resumable, with_earlier_fields
 from wakeline.connectors.download import TooLargeError
 from wakeline.core.component import Component
 from wakeline.core.connector import Feed, Source, Table
@@ -137,10 +138,14 @@ class _Checker:
             feeds = plan.feed_schemas()
             for name in definition.feeds.keys() - given.keys():
                 feeds |= self._learnt(name, needs[name])
+            state = self._workspace.state_folder(definition.name)
+            feeds = with_earlier_fields(plan, feeds, state)
             self.found.schemas |= {name: each.schema for name, each in given.items()} | feeds
             self.found.schemas |= plan.graph(feeds).schemas
             unbuilt = (name for name in definition.steps if name not in plan.flowing)
             self.found.schemas |= {name: plan.schema_of(name) for name in unbuilt}
+            if data is self._proposal.data:
+                check_resumable(plan, state)
 
     def _learnt(self, name: str, needs: Set[Key]) -> dict[str, Schema]:
         feed = running_feed(self._workspace, self._proposal, name)

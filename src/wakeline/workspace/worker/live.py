@@ -17,6 +17,7 @@ from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.reporting import Reporter
 from wakeline.analytic.runs.feeding import Lent
 from wakeline.analytic.runs.live_run import Running, first_plan
+from wakeline.analytic.runs.resuming import check_resumable, with_earlier_fields
 from wakeline.analytic.runs.running import starting_outputs
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.runs.signals import stop_on_signal
@@ -86,8 +87,11 @@ def _rehearse(link: Link, plan: Plan, folder: Path) -> None:
                 schema = reading_of(log, feeds[name], needs[name]).schema
             if schema and name not in link.job.unread:
                 schemas[name] = schema
-    gained = GainedFields(None if is_outlived(folder, link.job.life) else _gained(folder))
-    gained.graph(plan.graph, schemas, schemas)
+    gained = None
+    if not is_outlived(folder, link.job.life):
+        check_resumable(plan, folder)
+        schemas, gained = with_earlier_fields(plan, schemas, folder), _gained(folder)
+    GainedFields(gained).graph(plan.graph, schemas, schemas)
 
 
 def _gained(folder: Path) -> object:
