@@ -128,8 +128,8 @@ def test_a_hang_and_the_servers_own_alarms_reach_the_outputs(tmp_path, monkeypat
     with running(tmp_path, feeds={"vans": VANS}, analytics={"a": analytic}) as run:
         run.send(van(1))
         run.written("a", 1)
-        run.workspace.alarms.start("file_damaged", "layers/ships", "It is cut off.")
-        assert run.written("alarms", 1, "item") == ["layers/ships"]
+        run.workspace.alarms.start("disk_full", "", "The disk is full.")
+        assert run.written("alarms", 1, "alarm") == ["disk_full"]
         (tmp_path / "hold").touch()
         run.send(van(2))
         monkeypatch.setattr(watch, "PATIENCE_S", 3)

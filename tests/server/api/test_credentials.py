@@ -68,7 +68,9 @@ def test_a_credential_on_disk_is_masked_and_survives_a_round_trip(api, server, s
     ok(put(api, "feeds/vendor", {**item["settings"], "every": "2 h"}))
     saved = YamlFile(server.folder / "feeds/vendor.yaml").data
     assert (saved["url"], saved["headers"]["X-Key"], saved["every"]) == (url, "disk-three", "2 h")
-    assert holders(server, "disk-") == ["vendor.yaml"]
+    # The other is its last good version, which only the owner can read.
+    assert sorted(holders(server, "disk-")) == ["vendor.json", "vendor.yaml"]
+    assert (server.folder / ".wakeline/last_good/feeds/vendor.json").stat().st_mode & 0o077 == 0
 
 
 def test_a_masked_credential_cannot_be_sent_elsewhere(api, server, site):
