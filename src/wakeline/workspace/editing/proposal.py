@@ -16,7 +16,6 @@ from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.component import Component
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind
-from wakeline.formats.decoders.payload import IS_SAMPLING
 from wakeline.workspace.editing import limits
 from wakeline.workspace.editing.bounds import IS_TRIAL
 from wakeline.workspace.editing.scrubbing import literals_in, scrubbing
@@ -86,7 +85,7 @@ class Proposal:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        token, sampling = IS_TRIAL.set(True), IS_SAMPLING.set(True)
+        token = IS_TRIAL.set(True)
         try:
             yield
         except WakelineError as error:
@@ -94,7 +93,6 @@ class Proposal:
             raise
         finally:
             IS_TRIAL.reset(token)
-            IS_SAMPLING.reset(sampling)
 
     def explain(self, error: WakelineError) -> WakelineError:
         """Give an error its key and line in the item's own file, and take secrets out of it."""
