@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import shapely
@@ -11,6 +12,7 @@ from tests.harness import (
     IN_SQUARE,
     NEIGHBOUR,
     SQUARE,
+    VANS,
     Live,
     batch,
     column,
@@ -23,6 +25,7 @@ from tests.tools.scenarios import assert_agree, in_bursts, play, random_rows
 from wakeline import ConfigError
 from wakeline.engine import batch as batch_run
 from wakeline.engine import turns
+from wakeline.engine.inflow import Streams
 from wakeline.tools.parts import changing_rows
 
 HAZARDS = {"type": "http", "id": "name", "geometry": "shape", "time": "none"}
@@ -105,6 +108,103 @@ def test_visits_follow_fences_that_come_move_and_grow_old(seed, monkeypatch):
     recorded = [each | {"t": iso(each["t"])} for each in changes]
     monkeypatch.setattr(batch_run, "BATCH_ROWS", 11)
     assert batch(steps, rows, {"hazards": zones(*recorded, time="t")}) == seen
+
+
+@pytest.mark.usefixtures("small_turns")
+@pytest.mark.parametrize("seed", range(2))
+def test_incidents_follow_two_feeds_of_fences_that_come_move_and_end(seed, monkeypatch):
+    """After every row and change, a track has an incident if its position meets the condition."""
+    rng = random.Random(seed)
+    rows = [row for row in random_rows(rng) if row["lon"] and row["t"] < 600]
+    boxes = [shapely.box(west, 49.99, west + 0.012, 50.02) for west in (9.985, 10, 10.015, 10.03)]
+    changes = [
+        {"name": rng.choice("pqr"), "t": t, "until": t + rng.choice([12, 47, 152])}
+        | {"shape": rng.choice(boxes).wkt, "feed": rng.choice(["hazards", "hazards", "shelters"])}
+        for t in range(5, max(row["t"] for row in rows), 20)
+    ]
+    condition = "NOT inside(shelters) AND inside(hazards) AND near(hazards, '10 m')"
+    steps = {"exposed": {"tool": "detect_incidents", "open": condition, "emit": "changes"}}
+    keys = {"time": "t", "end_time": "until"}
+    feed = {**HAZARDS, **keys, "fields": {"name": "text", "shape": "text", "t": "time"}}
+    feed["fields"]["until"] = "time"
+    live = Live(steps, feeds={"hazards": feed, "shelters": feed})
+
+    def sent(change):
+        return change | {"t": iso(change["t"]), "until": iso(change["until"])}
+
+    def is_in(feed, place, now):
+        in_force = (f for f in fences.values() if f["feed"] == feed and now <= f["until"])
+        return any(shapely.from_wkt(each["shape"]).intersects(place) for each in in_force)
+
+    fences, places, exposed, seen = {}, {}, set(), []
+    for each in sorted(rows + changes, key=lambda each: each["t"]):
+        live.at(now := each["t"])
+        if "name" in each:
+            fences[each["feed"], each["name"]] = each
+            live.send_to(each["feed"], sent(each))
+        else:
+            places[each["id"]] = oracle.place(each)
+            live.send(each)
+        if rng.random() < 0.2:
+            live.restart()
+        seen += (news := live.take())
+        for event in news:
+            assert (event["id"] in exposed) == (event["incident_status"] == "Ended")
+            exposed ^= {event["id"]}
+        assert exposed == {
+            track
+            for track, place in places.items()
+            if is_in("hazards", place, now) and not is_in("shelters", place, now)
+        }
+
+    assert len(seen) > 10
+    recorded = {
+        name: zones(*(sent(each) for each in changes if each["feed"] == name), **keys)
+        for name in ("hazards", "shelters")
+    }
+    monkeypatch.setattr(batch_run, "BATCH_ROWS", 11)
+    assert batch(steps, rows, recorded) == seen
+
+
+def test_a_change_that_two_lookups_see_is_one_change():
+    ring = {"tool": "detect_incidents", "open": "near(hazards, '1 km') AND NOT inside(hazards)"}
+    live = Live({"ring": ring}, feeds=TYPED).send(van(0, IN_SQUARE), van(0, IN_NEIGHBOUR, id="b"))
+    live.at(10).send_to("hazards", {"name": "f", "shape": SQUARE})
+    assert column(live.take(), "id", "incident_status", "event_time") == [("b", "Started", 10)]
+
+
+def test_a_fence_that_is_issued_again_leaves_a_slow_track_inside():
+    fields = {"name": "text", "shape": "text", "t": "time", "until": "time"}
+    feeds = {"hazards": {**HAZARDS, "time": "t", "end_time": "until", "fields": fields}}
+    exposed = {"tool": "detect_incidents", "open": "inside(hazards)", "emit": "changes"}
+    for steps in (VISITS, {"exposed": exposed}):
+        live = Live(steps, feeds=feeds, now=1000).send(van(0, IN_SQUARE))
+        for now in (1100, 1200, 1300):
+            live.at(now).send(van(now - 1000 - now // 10, IN_SQUARE))
+            fence = {"name": "f", "shape": SQUARE, "t": iso(now), "until": iso(now + 150)}
+            live.send_to("hazards", fence).restart()
+        live.at(1460).send(van(1310, IN_SQUARE)).at(3000)
+        assert column(live.take(), "event_time") == [1100, 1450]
+
+
+def test_a_row_with_no_position_leaves_an_incident_its_last_known_one():
+    steps = {"exposed": {"tool": "detect_incidents", "open": "inside(hazards) AND v > 5"}}
+    live = Live(steps, feeds=TYPED, now=10).send(van(0, IN_SQUARE), van(10, None, None, v=9))
+    live.at(20).restart().send_to("hazards", {"name": "f", "shape": SQUARE})
+    assert column(live.take(), "t", "incident_status") == [(10, "Started")]
+
+
+def test_the_window_of_a_merged_track_goes_by_its_own_feed():
+    near = {"tool": "join_features", "relation": "near", "distance": "1 km", "with_window": "1 min"}
+    steps = {
+        "others": {"tool": "merge", "from": ["buses", "trams"]},
+        "near": {**near, "from": "vans", "with": "others"},
+    }
+    live = Live(steps, feeds={key: {"type": "http", **VANS} for key in ["buses", "trams"]})
+    live.send_to("buses", van(iso(0), id="bus")).send_to("trams", van(iso(0), id="tram"))
+    with mock.patch.object(Streams, "down", ["trams"]):
+        live.at(100).send(van(30))
+    assert column(live.take(), "join_id") == ["tram"]
 
 
 def test_tracks_are_followed_before_a_feed_of_fences_shows_its_fields():

@@ -26,6 +26,12 @@ FENCES = [
 ]
 SPANS = [(-100, 400), (300, 900), (400, None), (600, 600)]
 TIMED = [f | {"since": a, "until": b} for f, (a, b) in zip(FENCES, SPANS, strict=True)]
+# Short, and out of step with the bursts, so that they begin and end while rows are on their way.
+BRIEF = [
+    fence | {"name": f"{fence['name']} {since}", "since": since, "until": since + 22 + since % 90}
+    for number, fence in enumerate(FENCES)
+    for since in range(13 + 31 * number, 1400, 170)
+]
 
 
 @dataclass
@@ -56,6 +62,11 @@ def incidents(*, close=False, confirm_after=0, emit="incidents"):
     return Case(step, oracle.Incidents(close=close, confirm_after=confirm_after, emit=emit))
 
 
+def exposures(fences):
+    step = {"tool": "detect_incidents", "open": "inside(zones)", "emit": "changes"}
+    return Case(step, oracle.Exposures(fences), fences)
+
+
 def motion(history):
     idle = {"idle_distance": "100 m", "idle_time": "30 s"}
     step = {"tool": "calculate_motion_statistics", "history": history, **idle}
@@ -80,6 +91,9 @@ CASES = {
     "incidents": incidents(),
     "incidents that close": incidents(close=True, emit="all"),
     "incidents confirmed": incidents(confirm_after=30, emit="changes"),
+    "incidents in fences": exposures(FENCES),
+    "incidents in timed fences": exposures(TIMED),
+    "incidents in brief fences": exposures([f for f in BRIEF if "around" in f["name"]][::3]),
     "gaps": Case({"tool": "detect_gaps", "after": "40 s"}, oracle.Gaps(40)),
     "volume": Case(
         {"tool": "control_event_volume", "per": "50 s", "limit": 2}, oracle.Volume(50, 2)
@@ -91,6 +105,7 @@ CASES = {
     "visits crossed": visits(cross_within=40),
     "visits matched": visits(match=True, cross_within=40),
     "visits to timed fences": visits(TIMED, dwell_after=50),
+    "visits to brief fences": visits(BRIEF, dwell_after=30),
     "visits to timed fences, confirmed": visits(TIMED, confirm_after=20, match=True, margin=120),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
@@ -146,6 +161,18 @@ def test_live_equals_batch_when_rows_arrive_in_time(case):
     live = Live(steps, sources(case), **case.feed)
     got = play(live, [(row["t"], row) for row in rows], rows[-1]["t"])
     assert got == batch(steps, rows, sources(case), **case.feed)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_an_incident_lasts_through_fences_that_overlap(seed):
+    case, rng = exposures(BRIEF), random.Random(seed)
+    rows, (window, steps) = random_rows(rng), with_window(case, seed)
+    in_time = sorted(((row["t"], row) for row in rows), key=lambda pair: pair[0])
+    whole = batch(steps, rows, sources(case))
+    assert_agree(whole, oracle.follow(case.rule, in_time, in_time[-1][0], window))
+    late = in_bursts(rows, rng)
+    uncut = play(Live(steps, sources(case)), late, 2000)
+    assert play(Live(steps, sources(case)), late, 2000, rng) == uncut
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -24,7 +24,7 @@ class Downtime(NamedTuple):
     totals: Ints
     # When each of those last grew.
     ends: Ints
-    # Those that have ever been merged. A feed keeps its place for the life of the state.
+    # A feed keeps its place for the life of the state.
     feeds: tuple[str, ...] = ()
     # The last time that the analytic itself was down.
     stopped: int = -NEVER
@@ -57,7 +57,7 @@ class Outages:
         self._listeners, self.felt = listeners, {}
         self._lags = {lag for _, lag in listeners.values()}
         for feeds, _ in listeners.values():
-            for feed in sorted(feeds) if len(feeds) > 1 else ():
+            for feed in sorted(feeds):
                 self._by_feed.setdefault(feed, 0)
 
     def add(self, feed: str, start: int, end: int) -> None:

@@ -5,13 +5,14 @@ Times are seconds.
 """
 
 from tests.tools.oracle.clock import Rule, follow
-from tests.tools.oracle.fences import Moves, Visits
+from tests.tools.oracle.fences import Exposures, Moves, Visits
 from tests.tools.oracle.geometry import GEOD, place
 from tests.tools.oracle.streams import deduplicated, delayed, neighbours, reordered
 from tests.tools.oracle.tracks import Gaps, Incidents, Jumps, Motion, Previous, Volume
 
 __all__ = [
     "GEOD",
+    "Exposures",
     "Gaps",
     "Incidents",
     "Jumps",

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+BACKLOG_WAIT = 5
+
 
 @dataclass
 class Track:
@@ -11,6 +13,9 @@ class Track:
     seen: float
     state: dict = field(default_factory=dict)
     ended: bool = False
+    latency: float = 0
+    # Until then, more of a backlog may come.
+    caught_up: float = -math.inf
 
 
 class Rule:
@@ -23,7 +28,11 @@ class Rule:
         return []
 
     def timers(self, state, row):
-        """Pairs of a time and what to call once it has passed."""
+        """Each is a time, what to call once it has passed, and whose clock that goes by.
+
+        That is "track", "fences", or "rows" if only a later row can pass it. The state's `known`
+        is the fences' clock when the row came.
+        """
         return []
 
     def on_expiry(self, state, row, due):
@@ -34,23 +43,29 @@ def follow(rule, arrivals, end, window=math.inf, grace=0):
     """`arrivals` are pairs of a clock time and a row."""
     tracks, out = {}, []
 
-    def next_timer(track):
+    def timers(track):
         expiry = track.row["t"] + window
 
         def expire():
             track.ended = True
             return rule.on_expiry(track.state, track.row, expiry)
 
-        timers = [] if track.ended else [(expiry, expire), *rule.timers(track.state, track.row)]
-        return min(timers, key=lambda timer: timer[0], default=(math.inf, None))
+        own = [] if track.ended else rule.timers(track.state, track.row)
+        return [] if track.ended else [(expiry, expire, "track"), *own]
 
-    def clock_at(track):
-        due, _ = next_timer(track)
-        return max(track.arrived + grace + due - track.row["t"], track.seen)
+    def clock_at(track, due, clock):
+        if clock == "track":
+            return max(track.arrived + grace + due - track.row["t"], track.seen)
+        return max(due + grace, track.seen, track.caught_up) if clock == "fences" else math.inf
 
     def run_clock(now):
-        while passed := [(at, name) for name in tracks if (at := clock_at(tracks[name])) < now]:
-            out.extend(next_timer(tracks[min(passed)[1]])[1]())
+        while passed := [
+            ((at, name, due), fire)
+            for name, track in tracks.items()
+            for due, fire, clock in timers(track)
+            if (at := clock_at(track, due, clock)) < now
+        ]:
+            out.extend(min(passed, key=lambda timer: timer[0])[1]())
         for name, track in list(tracks.items()):
             if now - grace - track.arrived > 2 * window:
                 del tracks[name]
@@ -61,13 +76,17 @@ def follow(rule, arrivals, end, window=math.inf, grace=0):
         if track and row["t"] < track.row["t"]:
             out.extend(rule.on_late(row))
             continue
-        while track and (timer := next_timer(track))[0] < row["t"]:
-            out.extend(timer[1]())
-        if track is None or track.ended:
+        while track and (passed := [each for each in timers(track) if each[0] < row["t"]]):
+            out.extend(min(passed, key=lambda timer: timer[0])[1]())
+        if is_first := track is None or track.ended:
             track = tracks[row["id"]] = Track(row, now, now)
-        if row["t"] > track.row["t"]:
-            track.arrived = now
-        track.row, track.seen = row, now
+        if is_first or row["t"] > track.row["t"]:
+            track.arrived, latency = now, now - row["t"]
+            if latency <= BACKLOG_WAIT:
+                track.latency, track.caught_up = 0, now
+            elif abs(latency - track.latency) > BACKLOG_WAIT:
+                track.latency, track.caught_up = latency, now + max(BACKLOG_WAIT, grace)
+        track.row, track.seen, track.state["known"] = row, now, now - grace
         out.extend(rule.on_row(track.state, row))
     run_clock(end)
     return out

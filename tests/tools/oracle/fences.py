@@ -1,6 +1,7 @@
 """The rules of the tools that follow tracks through fences."""
 
 import math
+from functools import partial
 
 import shapely
 
@@ -51,7 +52,8 @@ class Visits(Rule):
             return
         last, state["last"] = state.get("last"), row
         visits, was_in = state.setdefault("visits", {}), state.get("in", set())
-        now = max(row["t"], state.get("timers ran to", -math.inf))
+        # A row takes back nothing that the clock has decided.
+        ended = state["ended"] = state.get("ended", set()) & was_in
         own = [f for f in self.fences if not self.match or f["job"] == row["job"]]
         state["own"] = own
         state["in"] = {f["name"] for f in self.fences if f["shape"].intersects(here)}
@@ -62,7 +64,7 @@ class Visits(Rule):
 
         for fence in self.fences:
             if (name := fence["name"]) in visits and not (
-                is_near(fence) and fence in own and counts(fence, now)
+                is_near(fence) and fence in own and row["t"] <= (fence.get("until") or math.inf)
             ):
                 visit = visits.pop(name)
                 how = ("lost", "fence_changed") if is_near(fence) else ("exit", "moved")
@@ -74,7 +76,9 @@ class Visits(Rule):
             yield from self.crossings(last, row, outside)
 
         for fence in own:
-            if (name := fence["name"]) not in state["in"] or not counts(fence, now):
+            if (name := fence["name"]) not in state["in"] or name in ended:
+                continue
+            if name not in visits and not counts(fence, row["t"]):
                 continue
             how = ("enter", "moved") if last else ("found", "first_seen")
             how = ("found", "fence_changed") if name in was_in else how
@@ -87,7 +91,10 @@ class Visits(Rule):
             if visit["told"] and visit["dwell"] < row["t"]:
                 yield from self.dwell(row, visit)
         state["waiting"] = [
-            f for f in own if f["name"] in state["in"] and f.get("since", -math.inf) > now
+            f
+            for f in own
+            if f["name"] in state["in"] - visits.keys() - ended
+            and f.get("since", -math.inf) > row["t"]
         ]
 
     def crossings(self, last, row, fences):
@@ -109,24 +116,29 @@ class Visits(Rule):
     def timers(self, state, row):
         def begin(fence):
             state["waiting"].remove(fence)
-            state["timers ran to"] = max(state.get("timers ran to", 0), fence["since"])
             visit = self.visit(fence, fence["since"], ("found", "fence_changed"))
             state["visits"][fence["name"]], visit["told"] = visit, not self.confirm_after
             return [self.event(row, visit, *visit["how"], fence["since"])] * visit["told"]
 
         def end(fence):
-            state["timers ran to"] = max(state.get("timers ran to", 0), fence["until"] + 1e-3)
+            state["ended"].add(fence["name"])
             visit = state["visits"].pop(fence["name"])
-            return [self.event(row, visit, "lost", "fence_changed", fence["until"])] * visit["told"]
+            if visit["told"] and visit["dwell"] <= fence["until"]:
+                yield from self.dwell(row, visit)
+            if visit["told"]:
+                yield self.event(row, visit, "lost", "fence_changed", fence["until"])
 
         for fence in self.fences:
             if fence in state.get("waiting", ()):
-                yield fence["since"] - 1e-3, lambda fence=fence: begin(fence)
+                # A fence that was over before the position was known warns nobody.
+                clock = "rows" if (fence["until"] or math.inf) < state["known"] else "fences"
+                yield fence["since"] - 1e-3, lambda fence=fence: begin(fence), clock
             if visit := state.get("visits", {}).get(fence["name"]):
                 if visit["told"]:
-                    yield visit["dwell"], lambda visit=visit: self.dwell(row, visit)
+                    clock = "fences" if visit["start"] > row["t"] else "track"
+                    yield visit["dwell"], lambda visit=visit: self.dwell(row, visit), clock
                 if fence.get("until"):
-                    yield fence["until"], lambda fence=fence: end(fence)
+                    yield fence["until"], lambda fence=fence: end(fence), "fences"
 
     def on_expiry(self, state, row, due):
         for fence in self.fences:
@@ -153,3 +165,36 @@ class Visits(Rule):
             "visit_start": visit["start"],
             "visit_duration_s": time - visit["start"],
         }
+
+
+class Exposures(Rule):
+    """`open: inside(zones)`: an incident lasts for as long as the track has any visit."""
+
+    def __init__(self, fences):
+        self.visits = Visits(fences)
+
+    def on_row(self, state, row):
+        list(self.visits.on_row(state, row))
+        return self.changes(state, row, row["t"])
+
+    def timers(self, state, row):
+        def fire(visit_timer):
+            (event,) = visit_timer()
+            return self.changes(state, row, event["event_time"])
+
+        for due, visit_timer, clock in self.visits.timers(state, row):
+            yield due, partial(fire, visit_timer), clock
+
+    def on_expiry(self, state, row, due):
+        state["visits"] = {}
+        ends = self.changes(state, row, due)
+        return [end | {"incident_duration_s": max(row["t"] - state["start"], 0)} for end in ends]
+
+    def changes(self, state, row, time):
+        was_open, state["open"] = state.get("open", False), bool(state.get("visits"))
+        if state["open"] == was_open:
+            return []
+        state["start"] = time if state["open"] else state["start"]
+        time, status = max(time, state["start"]), "Started" if state["open"] else "Ended"
+        event = {"event_time": time, "incident_duration_s": time - state["start"]}
+        return [{**row, "incident_status": status, **event}]

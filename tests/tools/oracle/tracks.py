@@ -127,7 +127,7 @@ class Gaps(Rule):
             state["silent"] = True
             return [{**row, "gap_status": "Started", "event_time": row["t"] + self.after}]
 
-        return [] if state.get("silent") else [(row["t"] + self.after, start)]
+        return [] if state.get("silent") else [(row["t"] + self.after, start, "track")]
 
 
 class Volume(Rule):

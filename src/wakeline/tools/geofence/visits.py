@@ -50,8 +50,10 @@ def follow(work: Work, rules: Rules, has_position: Flags, has_timers: bool) -> N
             track["located"], track["judged"] = False, -NEVER
 
         if kind == TICK:
-            while _fire_next_timer(work, rules, moment):
-                pass
+            # Timers that the clock has passed come first, and then those before the next row.
+            for by_clock in (True, False):
+                while _fire_next_timer(work, rules, moment, by_clock):
+                    pass
             _set_timers(work, rules, moment)
         elif kind == EXPIRY:
             _expire(work, rules, moment)
@@ -262,8 +264,7 @@ def _set_timers(work: Work, rules: Rules, moment: int) -> None:
 
 
 @inline
-def _fire_next_timer(work: Work, rules: Rules, moment: int) -> bool:
-    """Those that the clock has passed come first, and then those before the next row."""
+def _fire_next_timer(work: Work, rules: Rules, moment: int, by_clock: bool) -> bool:
     clock = work.clocks[moment]
     first, whose, dwells = (NEVER, NEVER), END, False
     at = work.first[work.slots[moment]]
@@ -272,16 +273,18 @@ def _fire_next_timer(work: Work, rules: Rules, moment: int) -> bool:
         for is_dwell in (True, False):
             due = _dwell_due(rules, stay) if is_dwell else _fence_due(work, stay)
             by_track, by_fences = _timer(work, rules, moment, stay, is_dwell)
-            fired = max(by_fences, clock["earliest"])
-            if by_track < work.times[moment]:
-                fired = max(by_track + clock["lead"], clock["known"])
-            order = fired if fired < clock["now"] else NEVER, due
-            has_passed = fired < clock["now"] or due < clock["row"] or by_track < work.times[moment]
-            if has_passed and order < first:
-                first, whose, dwells = order, at, is_dwell
+            is_overdue = by_track < work.times[moment]
+            if not by_clock:
+                fired, has_passed = NEVER, is_overdue or due < clock["row"]
+            else:
+                fired = max(by_fences, clock["earliest"])
+                fired = max(by_track + clock["lead"], clock["known"]) if is_overdue else fired
+                has_passed = fired < clock["now"]
+            if has_passed and (fired, due) < first:
+                first, whose, dwells = (fired, due), at, is_dwell
         at = stay["next"]
     if whose != END:
-        fired = NEVER if first[0] == NEVER else first[0] - clock["lead"]
+        fired = first[0] - clock["lead"] if by_clock else NEVER
         _fire(work, rules, moment, work.stays[whose], dwells, fired)
     return whose != END
 

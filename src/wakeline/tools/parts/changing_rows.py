@@ -12,6 +12,7 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.frames import rows_at
 from wakeline.core.kernel import Indexes, Ints, ints
 from wakeline.core.schema import conform
+from wakeline.core.spelling import composed
 from wakeline.core.tool import Referenced
 from wakeline.core.units import NEVER
 from wakeline.geo.index import FenceIndex
@@ -114,10 +115,8 @@ class ChangingRows(ReferenceRows):
             kept &= ints(rows[TIME])[row] <= ints(self.rows[TIME])[other] + self._window
         pairs: Ints = np.flatnonzero(kept)
         if self._is_own and TRACK in rows and TRACK in self.rows:
-            is_other = (
-                rows[TRACK].gather(row[pairs]).ne_missing(self.rows[TRACK].gather(other[pairs]))
-            )
-            pairs = pairs[is_other.to_numpy()]
+            own, theirs = rows[TRACK].gather(row[pairs]), self.rows[TRACK].gather(other[pairs])
+            pairs = pairs[composed(own).ne_missing(composed(theirs)).to_numpy()]
         if self._lives:
             pairs = pairs[np.lexsort((ints(self.rows[RANK])[other[pairs]], row[pairs]))]
         return pairs

@@ -147,7 +147,7 @@ def _test_row(track: Record, hits: Records, time: int, date: int) -> None:
     """A row counts at its own time, but takes back nothing that the clock has decided."""
     in_force = not_ended = begun = 0
     for hit in hits:
-        if time <= hit["end"] and hit["start"] <= date:
+        if time <= hit["end"] and hit["start"] <= max(date, track["judged"]):
             begun |= hit["bit"]
         if hit["start"] <= time <= hit["end"]:
             in_force |= hit["bit"]
@@ -170,7 +170,7 @@ def _test_clock(work: Work, moment: int, track: Record, hits: Records, time: int
             continue
         is_ahead, holds = bit & ahead != 0, bit & before != 0
         if hit["start"] > time:
-            bits |= bit if is_ahead and holds and hit["start"] <= clock["date"] else 0
+            bits |= bit if is_ahead and holds and hit["start"] <= max(clock["date"], judged) else 0
         elif holds or not is_ahead or hit["end"] >= judged:
             bits |= bit
             if hit["start"] > row_time:

@@ -1,0 +1,62 @@
+"""What stops and edits do to tracks' timers, visits and incidents."""
+
+from functools import partial
+from unicodedata import normalize
+
+from tests.harness import IN_NEIGHBOUR, IN_SQUARE, NEIGHBOUR, SQUARE, Live, column, iso, van, zones
+
+GAPS = {"gaps": {"tool": "detect_gaps", "after": "1 min"}}
+DEPOT = {"zones": zones({"name": "depot", "shape": SQUARE})}
+VISITS = {"visits": {"tool": "geofence", "with": "zones"}}
+
+
+def test_a_row_from_just_before_the_end_of_an_outage_is_no_gap():
+    live = Live(GAPS).send(van(0)).at(10).restart(down_for=3600).send(van(3580))
+    assert live.take() == []
+
+
+def test_rows_that_were_lost_in_an_outage_end_no_time_window():
+    steps = {"visits": VISITS["visits"] | {"time_window": "5 min"}}
+    live = Live(steps, DEPOT).send(van(0, IN_SQUARE), van(0, IN_SQUARE, id="b"))
+    live.at(10).restart(down_for=3600).take()
+    live.send(van(3610, IN_SQUARE), van(400, IN_SQUARE, id="b"))
+    assert column(live.take(), "id", "event") == [("b", "lost"), ("b", "found")]
+
+
+def test_a_fence_that_began_in_a_stop_waits_for_the_backlog():
+    flood = {"name": "flood", "shape": SQUARE, "since": iso(600), "until": iso(1200)}
+    live = Live(VISITS, {"zones": zones(flood, time="since", end_time="until")})
+    live.send(van(0, IN_SQUARE), van(0, IN_SQUARE, id="b")).at(10).restart(down_for=3600)
+    live.at(3612).restart().send(van(300)).at(3620)
+    assert column(live.take(), "id", "event", "event_time") == [
+        ("b", "found", 600),
+        ("b", "lost", 1200),
+    ]
+
+
+def test_fences_edited_during_a_stop_are_dated_at_its_end():
+    steps = {"visits": VISITS["visits"] | {"dwell_after": "1 min"}}
+    live = Live(steps, {"zones": zones({"name": "far", "shape": NEIGHBOUR})})
+    live.send(van(0, IN_SQUARE)).at(10)
+    live.restart = partial(live.restart, down_for=3600)
+    live.edit(steps, DEPOT).at(3671)
+    assert column(live.take(), "event", "event_time") == [("found", 3610), ("dwell", 3670)]
+
+
+def test_an_incident_goes_on_from_state_that_knows_nothing_of_its_fences():
+    steps = {"in": {"tool": "detect_incidents", "open": "inside(zones)", "emit": "changes"}}
+    live = Live({"in": steps["in"] | {"open": f"lon = {IN_SQUARE}"}})
+    live.send(van(0, IN_SQUARE), van(0, IN_NEIGHBOUR, id="b")).take()
+    assert live.at(10).edit(steps, DEPOT).take() == []
+    live.at(20).edit(steps, {"zones": zones({"name": "next", "shape": NEIGHBOUR})})
+    assert column(live.take(), "id", "incident_status") == [("a", "Ended"), ("b", "Started")]
+
+
+def test_a_visit_survives_another_spelling_of_its_fence_and_its_track():
+    def spelled(form):
+        return {"zones": zones({"name": normalize(form, "Orléans"), "shape": SQUARE})}
+
+    live = Live(VISITS, spelled("NFD")).send(van(0, IN_SQUARE, id=normalize("NFD", "Zoë")))
+    live.at(10).edit(VISITS, spelled("NFC")).send(van(10, id=normalize("NFC", "Zoë")))
+    found, left = live.take()
+    assert (found["event"], left["event"], left["visit_id"]) == ("found", "exit", found["visit_id"])
