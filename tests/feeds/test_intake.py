@@ -38,7 +38,7 @@ def all_at_once(stream, puts):
     with ThreadPoolExecutor(len(puts) + 1) as pool:
         with stream._log.database.transaction():
             pool.submit(stream.inbox.put, [])
-            eventually(lambda: stream._log._turn.locked())
+            eventually(lambda: stream.inbox.writing.locked())
             sent = []
             for messages, key in puts:
                 sent.append(pool.submit(stream.inbox.put, messages, key=key))

@@ -11,7 +11,6 @@ from wakeline.analytic.set_aside.resending import resend_rejected
 from wakeline.analytic.set_aside.undelivered import Choice
 from wakeline.core.errors import DiskFullError
 from wakeline.core.units import HOUR, to_instant
-from wakeline.store.checkpoints import shared_database
 from wakeline.workspace import set_aside
 from wakeline.workspace.keeping import keeper
 from wakeline.workspace.keeping.keeper import Keeper
@@ -54,14 +53,8 @@ def test_live_analytics_each_have_a_say_in_a_layer_and_hand_a_row_back_once(tmp_
         for name in analytics:
             file = tmp_path / "analytics" / f"{name}.yaml"
             resend_rejected(file, run.workspace.state_folder(name), Choice(reason="noon"))
-            eventually(lambda name=name: not waiting_records(run, name))
         run.send(van(4, t="16.01.2026 noon"))
         assert run.written("open", 4) == [1, 2, 3, 4]
-
-
-def waiting_records(run, name):
-    with shared_database(run.workspace.state_folder(name)) as database:
-        return database.run("SELECT 1 FROM mailbox")
 
 
 def test_it_comes_back_after_sigterm_though_its_feed_gained_a_field_that_it_computes(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Event, Lock
 from typing import Literal
@@ -23,6 +24,7 @@ _FULL_RETRY_S = 0.05
 _MOST_BYTES_A_COMMIT = 8 * 2**20
 _PACKED = (b"\x1f\x8b", b"PK")
 _MOST_GROWTH = 1_000
+_ONLY_MAIL = Put([])
 
 
 @dataclass
@@ -100,6 +102,12 @@ class LogInbox(Inbox):
     def connected(self) -> None:
         self.connection.report("")
 
+    def take_mail(self) -> None:
+        """Read the rejected records that were handed back. What finds no room stays for later."""
+        with suppress(OverloadedError, DiskFullError):
+            if self.writer.mailbox.oldest():
+                self.submit(_ONLY_MAIL, wait=False)
+
     def submit(self, put: Put, *, wait: bool) -> Receipt:
         while True:
             try:
@@ -159,19 +167,29 @@ class LogInbox(Inbox):
                 ticket.result = self.writer.keys.receipt(ticket.put.key, wall_time())
         if not (new := [ticket for ticket in group if ticket.result is None]):
             return
+        # Records that were handed back go first, or newer rows would make them late.
+        while mail := self.writer.mailbox.oldest():
+            records = [record.encode() for *_, record in mail]
+            self._commit([Put(records, is_resent=True, mail=mail[-1][0])])
+        if any(ticket.put is not _ONLY_MAIL for ticket in new):
+            receipts = self._commit([ticket.put for ticket in new])
+        else:
+            receipts = [Receipt(0, 0)] * len(new)
+        for ticket, receipt in zip(new, receipts, strict=True):
+            ticket.result = receipt
+
+    def _commit(self, puts: list[Put]) -> list[Receipt]:
         self.disk.review()
         if self.disk.cause:
             raise DiskFullError(self.disk.cause)
         if self.is_full:
             raise OverloadedError("The analytic is behind, and the feed's log is full.")
         try:
-            receipts = self.writer.write([ticket.put for ticket in new])
+            receipts = self.writer.write(puts)
         except DiskFullError as error:
-            self.disk.report(error, sum(len(m) for each in new for m in each.put.messages))
+            self.disk.report(error, sum(len(m) for put in puts for m in put.messages))
             raise
-        for ticket, receipt in zip(new, receipts, strict=True):
-            ticket.result = receipt
-            self.accepted += receipt.accepted
+        self.accepted += sum(each.accepted for each in receipts)
         if any(each.accepted for each in receipts):
             self.last_row = wall_time()
         if len(tracks := self.writer.tracks_heard):
@@ -181,6 +199,7 @@ class LogInbox(Inbox):
         if any(each.accepted or each.rejected for each in receipts):
             self.is_keyless = bool(self.key_fields.cause) and not any(r.accepted for r in receipts)
         self._wake()
+        return receipts
 
 
 def _weight(message: bytes) -> int:

@@ -1,14 +1,13 @@
 """A feed's way from its connection to its log."""
 
 from collections.abc import Callable, Sequence, Set
-from contextlib import suppress
-from threading import Event, Lock
+from threading import Event
 
 from pydantic import JsonValue
 
 from wakeline.core.alarms import Alarms
-from wakeline.core.errors import DiskFullError, WakelineError
-from wakeline.core.receiving import OverloadedError, Receipt, ReceivingFeed
+from wakeline.core.errors import WakelineError
+from wakeline.core.receiving import Receipt, ReceivingFeed
 from wakeline.core.schema import Key
 from wakeline.core.units import to_datetime
 from wakeline.engine.intake.inbox import LogInbox
@@ -33,7 +32,6 @@ class Receiver:
     ) -> None:
         """`backlog` gives the bytes that wait to be read. `wake` is called after each commit."""
         self._name, self._feed, self._log = name, feed, log
-        self._taking_mail = Lock()
         self.inbox = LogInbox(
             name,
             log,
@@ -43,12 +41,12 @@ class Receiver:
             alarms=alarms,
             wake=wake,
         )
-        self.supervisor = Supervisor(name, feed, self.inbox, self.take_mail)
+        self.supervisor = Supervisor(name, feed, self.inbox)
 
     def start(self) -> None:
         if self.inbox.stop.is_set():
             self.inbox.stop = Event()
-            self.supervisor = Supervisor(self._name, self._feed, self.inbox, self.take_mail)
+            self.supervisor = Supervisor(self._name, self._feed, self.inbox)
         self.supervisor.start()
 
     def stop(self) -> None:
@@ -63,13 +61,6 @@ class Receiver:
         """Put the `record` texts of rejected rows through the feed again."""
         put = Put([record.encode() for record in records], is_resent=True)
         return self.inbox.submit(put, wait=False)
-
-    def take_mail(self) -> None:
-        """Read the rejected records that were handed back. What finds no room stays for later."""
-        with self._taking_mail, suppress(OverloadedError, DiskFullError):
-            while mail := self.inbox.writer.mailbox.oldest():
-                records = [record.encode() for *_, record in mail]
-                self.inbox.submit(Put(records, is_resent=True, mail=mail[-1][0]), wait=False)
 
     @property
     def is_down(self) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from threading import Thread
 
@@ -24,10 +24,7 @@ _MOST_STOP_S = 10.0
 
 
 class Supervisor:
-    def __init__(
-        self, name: str, feed: ReceivingFeed, inbox: LogInbox, take_mail: Callable[[], None]
-    ) -> None:
-        self._take_mail = take_mail
+    def __init__(self, name: str, feed: ReceivingFeed, inbox: LogInbox) -> None:
         self._name, self._feed, self._inbox = name, feed, inbox
         self._threads: list[Thread] = []
         self.failures = 0
@@ -95,7 +92,7 @@ class Supervisor:
             with suppress(RunError):
                 inbox.disk.review()
                 inbox.pace.save()
-                self._take_mail()
+                inbox.take_mail()
 
     def brings_no_rows(self) -> bool:
         if not self.is_started or self._is_held_up():

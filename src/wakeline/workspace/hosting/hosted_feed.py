@@ -198,7 +198,7 @@ class HostedFeed:
     def take_mail(self) -> None:
         """Read the rejected records that were handed back, without waiting for the next look."""
         if isinstance(self._filler, Receiver):
-            self._filler.take_mail()
+            self._filler.inbox.take_mail()
 
     def _between(self, start: Mark, end: Mark) -> Table:
         with self._viewing:
