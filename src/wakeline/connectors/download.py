@@ -6,13 +6,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from wakeline.core.errors import RunError
+from wakeline.formats.decoders.limits import TooLargeError as TooLargeError
 
 LARGEST_DOWNLOAD = 4 * 2**30
-
-
-class TooLargeError(RunError):
-    pass
 
 
 @dataclass

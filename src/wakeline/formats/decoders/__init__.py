@@ -12,9 +12,10 @@ from typing import Any
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import json, json_text
-from wakeline.formats.decoders.limits import MAX_MESSAGE_BYTES, TOO_DEEP, size_text
+from wakeline.formats.decoders.limits import MAX_MESSAGE_BYTES, TOO_DEEP, check_names, size_text
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.decoders.recognise import has_record_a_line, recognise
+from wakeline.formats.decoders.screening import screen
 from wakeline.formats.decoders.unpack import unpack
 from wakeline.formats.records import Records
 
@@ -34,14 +35,17 @@ def decode(
     try:
         if payload.is_message and payload.size > MAX_MESSAGE_BYTES:
             raise RunError(f"The message is over the limit of {size_text(MAX_MESSAGE_BYTES)}.")
-        decoder, payload = recognise(unpack(payload), options)
+        decoder, payload = recognise(unpack(payload, options, most_bytes), options)
         size = payload.size
         if most_bytes and size > most_bytes and has_record_a_line(decoder, payload):
             payload = payload.first_lines(most_bytes)
         # Imported by name, so that a run loads the libraries of its own formats alone.
         module = importlib.import_module(f"{__name__}.{decoder}")
         with collector_paused():
+            if payload.is_screened:
+                screen(decoder, payload, options, module.decode)
             records: Records = module.decode(payload, options)
+        check_names(records.frame.columns, records.frame.height, payload)
     except OSError as error:
         raise RunError(f"{payload} cannot be read: {error.strerror or error}.") from error
     except RecursionError:
@@ -57,6 +61,7 @@ def from_rows(rows: Sequence[Any], options: InputOptions) -> Records:
     """The records in Python dicts or lists, read as if they had come as JSON."""
     try:
         text = json_text.dump(list(rows)).encode()
+        screen("json", Payload(text), options, json.decode)
         return json.decode_rows(json_text.load(text), Payload(text), options)
     except (ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"The rows are not plain data: {error}.") from error

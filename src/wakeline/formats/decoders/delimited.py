@@ -37,7 +37,7 @@ def decode(payload: Payload, options: InputOptions) -> Records:
 def decode_as(payload: Payload, layout: Layout) -> Records:
     if layout.width > MAX_FIELDS:
         raise ConfigError(f"{payload} has more than {MAX_FIELDS:,} fields.", "delimiter")
-    if payload.is_message or layout.width > _WIDE:
+    if payload.is_screened or layout.width > _WIDE:
         check_cells(layout.width * payload.read().count(b"\n"), payload)
     if layout.titles:
         skipped = len(layout.titles), layout.titles[0][:80]

@@ -9,6 +9,7 @@ from itertools import islice
 
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
+from wakeline.formats.decoders.limits import TooLargeError
 from wakeline.formats.decoders.payload import HEAD_BYTES, Payload
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -19,6 +20,7 @@ _QUOTED = re.compile(r'"[^"]*"')
 # A number, a date or a time: what a field is not likely to be called.
 VALUE = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ TZeE]*")
 _LINES_JUDGED = 100
+_MOST_SEPARATORS = 500_000
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,14 @@ def derive_layout(payload: Payload, options: InputOptions) -> Layout | None:
 def _first_lines(payload: Payload) -> list[str]:
     with payload.view() as view:
         head = view[: max(HEAD_BYTES, view.find(b"\n") * 4)]
+    is_long = payload.is_screened and len(head) > HEAD_BYTES
+    if (
+        is_long
+        and sum(head.count(each.encode()) for each in (*_DELIMITERS, " ")) > _MOST_SEPARATORS
+    ):
+        raise TooLargeError(
+            f"{payload} has over {_MOST_SEPARATORS:,} separators in its first lines."
+        )
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(head)
     except UnicodeDecodeError:

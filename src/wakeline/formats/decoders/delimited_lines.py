@@ -8,6 +8,7 @@ import polars as pl
 
 from wakeline.formats.decoders.delimited_layout import VALUE, Layout
 from wakeline.formats.decoders.ledger import Ledger
+from wakeline.formats.decoders.limits import MAX_FIELDS
 from wakeline.formats.records import NUMBER
 
 _LINE = "line"
@@ -78,6 +79,8 @@ def read_carefully(text: str, layout: Layout, ledger: Ledger) -> pl.DataFrame:
 def _fault(cells: list[str] | None, layout: Layout) -> str | None:
     if cells is None:
         return "The line has a stray quote."
+    if len(cells) > MAX_FIELDS:
+        return f"The line has more than {MAX_FIELDS:,} fields."
     if not any(cell.strip() for cell in cells):
         return None
     has_spare = layout.allows_spare and not any(cell.strip() for cell in cells[layout.width :])
@@ -108,7 +111,7 @@ def _irregular_records(
 
 def _are_rows(lines: list[str], layout: Layout) -> bool:
     """Whether two stray quotes made one cell of what are plainly rows: alike, and with values."""
-    rows = [line.replace('"', "").split(layout.delimiter) for line in lines]
+    rows = [line.replace('"', "").split(layout.delimiter, MAX_FIELDS) for line in lines]
     if any(len(row) != layout.width for row in rows):
         return False
     columns = zip(*rows, strict=True)
@@ -135,12 +138,12 @@ class _Splitter:
 
     def split(self, record: str) -> list[str] | None:
         if '"' not in record:
-            return record.split(self._delimiter)
+            return record.split(self._delimiter, MAX_FIELDS)
         cells, position = [], 0
         while match := self._cell.match(record, position):
             quoted, bare, delimiter = match.groups()
             cells.append(bare if quoted is None else quoted.replace('""', '"'))
-            if not delimiter:
+            if not delimiter or len(cells) > MAX_FIELDS:
                 return cells
             position = match.end()
         return None

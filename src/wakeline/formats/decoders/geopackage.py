@@ -9,12 +9,20 @@ from pathlib import Path
 from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders.gdal import read_layer
+from wakeline.formats.decoders.limits import (
+    MAX_MESSAGE_BYTES,
+    TooLargeError,
+    check_cells,
+    size_text,
+)
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import Records
 
 _APPLICATION_IDS = (b"GPKG", b"GP10", b"GP11")
 # QGIS keeps its styles in a table of their own.
 _STYLES = "layer_styles"
+# How SQLite marks a generated column that is not stored.
+_COMPUTED = 2
 
 
 def decode(payload: Payload, options: InputOptions) -> Records:
@@ -26,6 +34,8 @@ def decode(payload: Payload, options: InputOptions) -> Records:
         try:
             _copy(payload, path)
             layer = _chosen(_layers(path, payload), payload, options)
+            if payload.is_screened:
+                _screen(path, layer, payload)
         except (sqlite3.Error, UnicodeError) as error:
             raise RunError(f"{payload} is a truncated or damaged GeoPackage ({error}).") from error
         records = read_layer(path, payload, layer=layer, return_fids=True)
@@ -53,6 +63,22 @@ def _layers(path: Path, payload: Payload) -> list[str]:
         )
         names = [str(name) for (name,) in listed]
     return [name for name in names if name.lower() not in computed and name != _STYLES]
+
+
+def _screen(path: Path, layer: str, payload: Payload) -> None:
+    """A column that is added to a table later, or worked out, takes no room in the file."""
+    with closing(sqlite3.connect(path)) as database:
+        query = "SELECT length(dflt_value), hidden FROM pragma_table_xinfo(?)"
+        columns = database.execute(query, [layer]).fetchall()
+        quoted = layer.replace('"', '""')
+        ((rows,),) = database.execute(f'SELECT count(*) FROM "{quoted}"')
+    check_cells(rows * len(columns), payload)
+    if any(hidden == _COMPUTED for _, hidden in columns):
+        raise TooLargeError(f"{payload} has a computed column, whose size cannot be told.")
+    if rows * sum(default or 0 for default, _ in columns) > max(payload.size, MAX_MESSAGE_BYTES):
+        raise TooLargeError(
+            f"{payload} has default values that come to over {size_text(MAX_MESSAGE_BYTES)}."
+        )
 
 
 def _chosen(layers: list[str], payload: Payload, options: InputOptions) -> str:

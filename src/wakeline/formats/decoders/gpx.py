@@ -10,6 +10,7 @@ from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import wkb
 from wakeline.formats.decoders.instants import with_instants
 from wakeline.formats.decoders.ledger import Ledger
+from wakeline.formats.decoders.limits import check_names
 from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.decoders.tabulate import tabulate_text
@@ -63,6 +64,7 @@ def _track_points(document: Element, payload: Payload) -> list[dict[str, Any]]:
     unnamed = PurePath(payload.name).stem or "track"
     stated = (next(map(text_of, children(track, "name")), None) for track in tracks)
     names = unique_names(name or unnamed for name in stated)
+    check_names(names, 0, payload)
     return [
         {"track": name, "segment": str(number), **_fields(point)}
         for track, name in zip(tracks, names, strict=True)

@@ -1,5 +1,7 @@
 """GTFS-realtime: one record a vehicle position."""
 
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -9,7 +11,9 @@ from wakeline.core.errors import RunError
 from wakeline.core.reading import InputOptions
 from wakeline.core.units import SECOND
 from wakeline.formats.decoders.extras import import_extra
+from wakeline.formats.decoders.limits import TooLargeError, size_text
 from wakeline.formats.decoders.payload import Payload
+from wakeline.formats.decoders.varint import varint
 from wakeline.formats.records import NUMBER, Records
 
 # The fields that are read from each part of a vehicle position.
@@ -40,16 +44,26 @@ _SCHEMA: dict[str, Any] = {
 _KEYS = {"track": "vehicle_id", "time": "timestamp", "x": "longitude", "y": "latitude"}
 # In the year 5138. Some producers send milliseconds, which lie beyond it.
 _LATEST_SECOND = 10**11
+# Kinds of field in Protocol Buffers, and the tag of a feed's header.
+_NUMBER, _WITH_LENGTH, _FIXED_BYTES, _HEADER = 0, 2, {1: 8, 5: 4}, 10
+_PIECE_BYTES, _LARGEST_ENTITY = 2**17, 2**20
+_ENTITIES_ALWAYS_ALLOWED, _FEWEST_BYTES_AN_ENTITY = 30_000, 32
 
 
 def decode(payload: Payload, options: InputOptions) -> Records:
-    feed = _parse(payload)
-    rows = [
-        (*_row(entity, feed.header.timestamp), number)
-        for number, entity in enumerate(feed.entity, 1)
-        if entity.HasField("vehicle") and not entity.is_deleted
-    ]
-    if not rows and any(e.HasField("trip_update") or e.HasField("alert") for e in feed.entity):
+    feeds = _parsed(payload)
+    time, first, has_others = next(feeds).timestamp, 1, False
+    rows: list[tuple[Any, ...]] = []
+    for feed in feeds:
+        rows += [
+            (*_row(entity, time), number)
+            for number, entity in enumerate(feed.entity, first)
+            if entity.HasField("vehicle") and not entity.is_deleted
+        ]
+        first += len(feed.entity)
+        if not (rows or has_others):
+            has_others = any(e.HasField("trip_update") or e.HasField("alert") for e in feed.entity)
+    if has_others and not rows:
         message = f"{payload} has trip updates or alerts, but no vehicle positions."
         raise RunError(message, hint="Use the agency's feed of vehicle positions.")
     frame = pl.DataFrame(rows, schema=_SCHEMA, orient="row").with_columns(
@@ -60,17 +74,46 @@ def decode(payload: Payload, options: InputOptions) -> Records:
     return Records(frame, unit="entity", crs="EPSG:4326", keys=_KEYS)
 
 
-def _parse(payload: Payload) -> Any:
+def _parsed(payload: Payload) -> Iterator[Any]:
+    """The header alone, and then feeds of some entities each, which the memory holds in turn."""
     bindings = import_extra("google.transit.gtfs_realtime_pb2", "gtfs", "GTFS-realtime")
     from google.protobuf.message import DecodeError
 
+    data = payload.read()
     try:
-        feed = bindings.FeedMessage.FromString(payload.read())
-    except DecodeError as error:
+        header, cuts = _outline(data, payload) if len(data) > _PIECE_BYTES else (data, [0, None])
+        if not (feed := bindings.FeedMessage.FromString(header)).HasField("header"):
+            raise RunError(f"{payload} is not GTFS-realtime: it has no header.")
+        yield feed.header
+        for start, end in pairwise(cuts):
+            yield feed if header is data else bindings.FeedMessage.FromString(data[start:end])
+    except (DecodeError, ValueError, KeyError) as error:
         raise RunError(f"{payload} is truncated, or is not GTFS-realtime.") from error
-    if not feed.HasField("header"):
-        raise RunError(f"{payload} is not GTFS-realtime: it has no header.")
-    return feed
+
+
+def _outline(data: bytes, payload: Payload) -> tuple[bytes, Sequence[int | None]]:
+    """The header's field, and where to cut. Two bytes make an entity, or a part of one."""
+    header, cuts, at, count = b"", [0], 0, 0
+    while (start := at) < len(data):
+        tag, at = varint(data, at)
+        if tag & 7 in (_NUMBER, _WITH_LENGTH):
+            number, at = varint(data, at)
+            at += number if tag & 7 == _WITH_LENGTH else 0
+        else:
+            at += _FIXED_BYTES[tag & 7]
+        header = data[start:at] if tag == _HEADER else header
+        count += 1
+        if count > _ENTITIES_ALWAYS_ALLOWED + at // _FEWEST_BYTES_AN_ENTITY and payload.is_screened:
+            raise TooLargeError(
+                f"{payload} has too many entities for its size: most are nearly empty."
+            )
+        if at - cuts[-1] >= _PIECE_BYTES or at >= len(data):
+            if at - start > _LARGEST_ENTITY and at <= len(data) and payload.is_screened:
+                raise TooLargeError(
+                    f"{payload} has an entity of over {size_text(_LARGEST_ENTITY)}."
+                )
+            cuts.append(at)
+    return header, cuts
 
 
 def _row(entity: Any, feed_time: int) -> list[Any]:

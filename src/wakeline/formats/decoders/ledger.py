@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from wakeline.core.rejects import REJECTS, no_rejects
+from wakeline.formats.decoders.limits import MAX_UNREADABLE, too_many_unreadable
 from wakeline.formats.decoders.payload import Payload
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ class Ledger:
         self._entries: list[tuple[int, str, str, bool]] = []
 
     def reject(self, number: int, reason: str, record: str, *, dropped: bool = True) -> None:
+        if len(self._entries) >= MAX_UNREADABLE and self.payload.is_screened:
+            raise too_many_unreadable(self.payload)
         self._entries.append((number, reason, record[:LONGEST_RECORD], dropped))
 
     def rejects(self) -> pl.DataFrame:

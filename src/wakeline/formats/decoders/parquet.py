@@ -13,7 +13,6 @@ from wakeline.core.reading import InputOptions
 from wakeline.core.units import DAY
 from wakeline.formats.decoders import json_text, stored_geometry, wkb
 from wakeline.formats.decoders.ledger import Ledger
-from wakeline.formats.decoders.limits import MAX_MESSAGE_BYTES, check_cells, size_text
 from wakeline.formats.decoders.names import unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import GEOMETRY, NUMBER, Records
@@ -66,29 +65,15 @@ def _read(payload: Payload) -> tuple[pl.DataFrame, dict[str, str]]:
     with payload.view() as view:
         if view[-4:] != b"PAR1":
             raise RunError(f"{payload} is a truncated Parquet file: its footer is missing.")
-    if payload.is_message:
-        _check_size(payload)
+    if payload.is_screened:
+        from wakeline.formats.decoders.parquet_screening import screen
+
+        screen(payload)
     try:
         frame = pl.read_parquet(_source(payload), glob=False, hive_partitioning=False)
         return frame, pl.read_parquet_metadata(_source(payload))
     except POLARS_FAILURES:
         return read_with_arrow(_source(payload), payload)
-
-
-def _check_size(payload: Payload) -> None:
-    """A few bytes of Parquet can stand for billions of equal values."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        footer = pyarrow.parquet.read_metadata(_source(payload))
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise RunError(f"{payload} is a damaged Parquet file: {error}") from error
-    groups = list(map(footer.row_group, range(footer.num_row_groups)))
-    if sum(group.total_byte_size for group in groups) > MAX_MESSAGE_BYTES:
-        raise RunError(f"{payload} unpacks to more than {size_text(MAX_MESSAGE_BYTES)}.")
-    rows = max(footer.num_rows, sum(group.num_rows for group in groups))
-    check_cells(rows * max(footer.num_columns, 1), payload)
 
 
 def read_with_arrow(

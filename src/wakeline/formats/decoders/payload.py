@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,9 @@ from wakeline.core.errors import ConfigError
 
 HEAD_BYTES = 64 * 1024
 ENCODING_HINT = "Set `encoding`, such as cp1252 (Windows), utf-16 or latin-1."
+
+# Whether the server is taking a look at an item's data, in its own memory.
+IS_SAMPLING = ContextVar("is_sampling", default=False)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Payload:
     @property
     def is_message(self) -> bool:
         return not self.name
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether it must not take much more memory than real data of its size does."""
+        return self.is_message or IS_SAMPLING.get()
 
     @cached_property
     def size(self) -> int:

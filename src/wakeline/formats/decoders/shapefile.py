@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from wakeline.core.errors import RunError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders.gdal import read_layer
@@ -52,6 +54,10 @@ def _check_whole(files: Mapping[str, bytes], payload: Payload) -> None:
         stated = 2 * int.from_bytes(files[ending][24:28], "big")
         if len(files[ending]) < max(stated, _HEADER_BYTES):
             raise RunError(f"{payload} is truncated: its {ending} file is too short.")
+    # Each entry has a shape's place and its length, in words of two bytes.
+    entries = np.frombuffer(files[".shx"], ">u4", len(files[".shx"]) // 4)[_HEADER_BYTES // 4 :]
+    if payload.is_screened and 2 * int(entries[1::2].sum(dtype=np.uint64)) > len(files[".shp"]):
+        raise RunError(f"{payload} has an .shx file that lists more than its .shp file holds.")
     if ".dbf" not in files:
         log.warning("%s has no .dbf file beside it, so its features have no fields.", payload)
         return

@@ -8,13 +8,22 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from wakeline.core.errors import RunError
-from wakeline.formats.decoders.limits import MAX_MESSAGE_BYTES, size_text, unpacked_limit
-from wakeline.formats.decoders.payload import Payload
+from wakeline.core.reading import InputOptions
+from wakeline.formats.decoders.limits import (
+    MAX_MESSAGE_BYTES,
+    MAX_SAMPLE_UNPACKED_BYTES,
+    TooLargeError,
+    size_text,
+    unpacked_limit,
+)
+from wakeline.formats.decoders.payload import HEAD_BYTES, Payload
+from wakeline.formats.decoders.recognise import has_record_a_line, recognise
 
 SHAPEFILE_SIBLINGS = (".shx", ".dbf", ".prj", ".cpg")
 
 _GZIP = b"\x1f\x8b"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_ZIP_ENTRY, _MOST_MEMBERS = b"PK\x01\x02", 10_000
 # A server may gzip a file that is packed already.
 _MOST_LAYERS = 2
 _CHUNK_BYTES = 2**22
@@ -22,12 +31,16 @@ _DOCUMENTS = (".pdf", ".md", ".html", ".htm", ".doc", ".docx", ".png", ".jpg")
 _NOTES = ("readme", "license", "licence", "copying", "metadata")
 
 
-def unpack(payload: Payload) -> Payload:
-    """What is inside, under the same name. Anything that is not packed stays as it is."""
+def unpack(payload: Payload, options: InputOptions, enough: int | None = None) -> Payload:
+    """What is inside, under the same name. Anything that is not packed stays as it is.
+
+    Of gzipped text with one record a line, it may stop beyond `enough` bytes.
+    """
     limit = MAX_MESSAGE_BYTES if payload.is_message else unpacked_limit(payload.size)
+    limit = min(limit, MAX_SAMPLE_UNPACKED_BYTES) if payload.is_screened else limit
     for _ in range(_MOST_LAYERS):
         if payload.head.startswith(_GZIP):
-            payload = _gunzip(payload, limit)
+            payload = _gunzip(payload, limit, options, enough)
         elif payload.head.startswith(_ZIP):
             payload = _unzip(payload, limit)
     if payload.head.startswith((_GZIP, *_ZIP)):
@@ -35,7 +48,7 @@ def unpack(payload: Payload) -> Payload:
     return payload
 
 
-def _gunzip(payload: Payload, limit: int) -> Payload:
+def _gunzip(payload: Payload, limit: int, options: InputOptions, enough: int | None) -> Payload:
     unpacked = io.BytesIO()
     try:
         with _open(payload) as packed, gzip.open(packed) as file:
@@ -43,12 +56,22 @@ def _gunzip(payload: Payload, limit: int) -> Payload:
                 if unpacked.tell() + len(chunk) > limit:
                     raise _too_large(payload, limit)
                 unpacked.write(chunk)
+                if enough and unpacked.tell() > enough and _is_lines(unpacked, payload, options):
+                    break
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise RunError(f"{payload} is a truncated or damaged gzip file ({error}).") from error
     return Payload(unpacked.getvalue(), payload.name)
 
 
+def _is_lines(unpacked: io.BytesIO, payload: Payload, options: InputOptions) -> bool:
+    start = Payload(unpacked.getbuffer()[:HEAD_BYTES].tobytes(), payload.name)
+    is_packed = start.head.startswith((_GZIP, *_ZIP))
+    return not (is_packed or options.encoding) and has_record_a_line(*recognise(start, options))
+
+
 def _unzip(payload: Payload, limit: int) -> Payload:
+    if payload.is_screened and payload.read().count(_ZIP_ENTRY) > _MOST_MEMBERS:
+        raise TooLargeError(f"{payload} is a zip file of more than {_MOST_MEMBERS:,} files.")
     try:
         with _open(payload) as packed, zipfile.ZipFile(packed) as archive:
             members = {PurePosixPath(m.filename.lower()): m for m in archive.infolist()}
@@ -101,6 +124,6 @@ def _open(payload: Payload) -> IO[bytes]:
 
 def _too_large(payload: Payload, limit: int) -> RunError:
     message = f"{payload} unpacks to more than its limit of {size_text(limit)}."
-    return RunError(
+    return TooLargeError(
         message, hint="" if payload.is_message else "If that is right, unpack it first."
     )
