@@ -19,7 +19,7 @@ from wakeline.server.outbox import Outbox
 MOST_BYTES = 8 * 2**20
 MOST_LEVELS = 50
 # A reply takes several times its size while it is being made.
-_MOST_READS_OF_A_PATH = 4
+_MOST_READS_OF_A_PATH = 2
 
 _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 

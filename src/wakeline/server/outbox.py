@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 STALL_S = 10.0
-MOST_BYTES_HELD = 512 * 2**20
+MOST_BYTES_HELD = 2**30
 # The rest wait on disk.
-_MOST_BYTES_IN_MEMORY = 16 * 2**20
+_MOST_BYTES_IN_MEMORY = 8 * 2**20
 _PIECE = 2**16
 
 

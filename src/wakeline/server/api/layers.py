@@ -31,6 +31,7 @@ reading = APIRouter(prefix="/api/layers", tags=["layers"], dependencies=[Depends
 
 _QUERY_S = 30
 _MOST_BYTES_A_PAGE = 32 * 2**20
+_ROWS_ENCODED_AT_ONCE = 1_000
 _QUERIES = BoundedSemaphore(4)
 
 
@@ -140,7 +141,8 @@ def layer_rows(
         # As Python objects, the features would take ten times the memory.
         head = Rows.holding(rows.clear(), schema, layer.count(query))
         start = head.model_dump_json(exclude={"features"}).encode().removesuffix(b"}")
-        features = geojson_features(rows, schema) if rows.height else b""
+        slices = rows.iter_slices(_ROWS_ENCODED_AT_ONCE)
+        features = b",".join(geojson_features(each, schema) for each in slices)
         return Response(b'%b,"features":[%b]}' % (start, features), media_type="application/json")
 
 
