@@ -33,11 +33,13 @@ class LayerOutput(NamedLayer, TableOutput):
     kind = "layer"
 
     keep: Keep = "all"
-    """Every row, or the latest of each track by the rows' own times."""
+    """Every row, or the latest of each track by the rows' own times. A row with no position leaves
+    the track's last position in place."""
     retain: PositiveDuration | None = None
     """Removes rows whose own time is longer ago than this. By default they stay."""
     public: bool = False
-    """Whether it can be read without a token. All that write the layer must say so."""
+    """Whether it can be read without a token. All that write the layer must say so, and it closes
+    as soon as one's file does not."""
 
     _started: Target | None = PrivateAttr(default=None)
 
