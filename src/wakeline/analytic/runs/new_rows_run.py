@@ -14,6 +14,7 @@ from pydantic import JsonValue
 
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.past_runs import record_success
+from wakeline.analytic.runs.resuming import resume_steps
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.file import FileOutput
@@ -50,6 +51,7 @@ def run_new_rows(setup: Setup, kept_in: Path, *, fresh: bool) -> Counts:
         outlets = _Outlets(setup, graph, store, stack)
         if fresh:
             store.start_afresh()
+        resume_steps(plan, store)
         with store.database.transaction():
             counts = _work(setup, plan, graph, outlets, store)
             outlets.hand_over()
