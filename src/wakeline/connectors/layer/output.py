@@ -82,6 +82,14 @@ class LayerOutput(NamedLayer, TableOutput):
         return Target(self._folder, self.keep, claim, self.summary)
 
 
+def keep_rows_longer(analytic: Path, outputs: Collection[Output]) -> None:
+    """A longer `retain` counts before the analytic next runs, since rows expire meanwhile."""
+    for output in outputs:
+        if isinstance(output, LayerOutput):
+            with suppress(WakelineError):
+                replace(output._own_target(), analytic=analytic).keep_longer()
+
+
 def give_up_other_layers(folder: Path, analytic: Path, outputs: Collection[Output]) -> None:
     """Of the layers in a folder, those that an analytic may have written before an edit."""
     written = {each.name for each in outputs if isinstance(each, LayerOutput)}

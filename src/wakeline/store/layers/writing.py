@@ -52,6 +52,15 @@ class Target:
             before = claims.get(self._claimant, edit.state.granted)
             claims[self._claimant] = Claim.safest([before, self.claim])
 
+    def keep_longer(self) -> None:
+        """If the analytic has asked for less `retain` so far."""
+        with closing(Manifest(self.folder)) as manifest:
+            before = manifest.state().claims.get(self._claimant)
+            if before and (retain := Claim.safest([before, self.claim]).retain) != before.retain:
+                with manifest.editing() as edit:
+                    public = edit.state.claims.get(self._claimant, Claim()).public
+                    edit.state.claims[self._claimant] = Claim(public=public, retain=retain)
+
     def granted_in(self, state: State) -> Claim:
         return Claim.safest((state.claims | {self._claimant: self.claim}).values())
 
