@@ -16,6 +16,7 @@ from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
 from wakeline.core.component import Component
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind
+from wakeline.formats.decoders.payload import IS_SAMPLING
 from wakeline.workspace.editing import limits
 from wakeline.workspace.editing.bounds import IS_TRIAL
 from wakeline.workspace.editing.scrubbing import literals_in, scrubbing
@@ -85,7 +86,7 @@ class Proposal:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        token = IS_TRIAL.set(True)
+        token, sampling = IS_TRIAL.set(True), IS_SAMPLING.set(True)
         try:
             yield
         except WakelineError as error:
@@ -93,6 +94,7 @@ class Proposal:
             raise
         finally:
             IS_TRIAL.reset(token)
+            IS_SAMPLING.reset(sampling)
 
     def explain(self, error: WakelineError) -> WakelineError:
         """Give an error its key and line in the item's own file, and take secrets out of it."""
