@@ -15,6 +15,7 @@ from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.yaml_file import YamlFile
 from wakeline.connectors.file.local import Stamps
 from wakeline.connectors.http import HttpFeed
+from wakeline.connectors.layer.output import keep_rows_longer
 from wakeline.core.alarms import Alarms
 from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
@@ -115,6 +116,9 @@ class Workspace:
         """Take up the files and the secrets as they are now."""
         with self._lock:
             self._supervisor.read_files(self.environment(), self.secrets.variables())
+            for keeper in self._items.analytics.values():
+                if (version := keeper.latest) and version.definition.path:
+                    keep_rows_longer(version.definition.path, version.definition.outputs.values())
         self._changed.set()
 
     def environment(self) -> Mapping[str, str]:
