@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-SIZE = 60 * 10**6
+# Unpacked. Below 16 MiB, a body is not refused for how well it packs.
+SIZE = 16 * 10**6
 
 
 def packed(unit, before=b"", after=b"", size=SIZE):
@@ -38,7 +39,7 @@ def long_lists():
 
 
 def one_text(count):
-    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), ["x" * 10**5])
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), ["x" * 10**4])
 
 
 def sparse(form, keys=1000):
@@ -61,6 +62,7 @@ def geopackage(column):
 GTFS_HEADER = b"\x0a\x05\x0a\x032.0"
 DELTA = {"use_dictionary": False, "column_encoding": {"a": "DELTA_BYTE_ARRAY"}}
 BOMBS = {
+    "one line over and over": (lambda: gzip.compress(b"a van,a time\n" * 4 * 10**6), "unpacks"),
     "empty lines of JSON": (lambda: packed(b"{}\n"), "nearly empty"),
     "the same in a zip": (lambda: zipped({"a.jsonl": b"{}\n" * (SIZE // 3)}), "nearly empty"),
     "an array of empty objects": (lambda: packed(b"{},", b"[", b"{}]"), "nearly empty"),
@@ -73,9 +75,9 @@ BOMBS = {
     "sparse lines": (lambda: packed(sparse(b'{"k%d":"%s"}\n')), "cells"),
     "sparse tags": (lambda: packed(sparse(b'{"id":"van","t":{"k%d":"%s"}}\n', 500)), "cells"),
     "a sparse array": (lambda: packed(sparse(b'{"k%d":"%s"},'), b'{"rows":[', b"{}]}"), "cells"),
-    "a long name": (lambda: b'{"%s":{%s"a":1}}' % (b"n" * 10**6, sparse(b'"k%d":"%s",')), "name"),
+    "a long name": (lambda: b'{"%s":{%s"a":1}}' % (b"n" * 10**4, sparse(b'"k%d":"%s",')), "name"),
     "a long id": (
-        lambda: b'{"%s":[%s{}]}' % (b"1" * 10**6, b'{"lon":1,"lat":2},' * 10**4),
+        lambda: b'{"%s":[%s{}]}' % (b"1" * 10**4, b'{"lon":1,"lat":2},' * 10**4),
         "id|name",
     ),
     "empty lines of CSV": (lambda: packed(b"\n", b"a,b\n1,2\n"), "nearly empty"),
@@ -86,13 +88,13 @@ BOMBS = {
         lambda: packed(b"ab,", b"id,b\n" + b",\n" * 10**5, size=10**7),
         "5,000 fields",
     ),
-    "a long header": (lambda: packed(b"1" * 20 + b"\n", b"n" * 10**5 + b"\n", size=10**6), "name"),
+    "a long header": (lambda: packed(b"1" * 20 + b"\n", b"n" * 10**4 + b"\n", size=10**6), "name"),
     "empty elements": (lambda: packed(b"<r/>", b"<a>", b"</a>"), "nearly empty"),
     "sparse elements": (lambda: packed(sparse(b'<r k%d="%s"/>'), b"<a>", b"</a>"), "cells"),
     "a long track name": (
         lambda: packed(
             b'<trkpt lon="1" lat="2"/>',
-            b"<gpx><trk><name>%s</name><trkseg>" % (b"n" * 10**6),
+            b"<gpx><trk><name>%s</name><trkseg>" % (b"n" * 10**4),
             b"</trkseg></trk></gpx>",
             10**5,
         ),
@@ -100,7 +102,7 @@ BOMBS = {
     ),
     "empty vehicles": (lambda: packed(b"\x12\x02\x22\x00", GTFS_HEADER), "nearly empty"),
     "a huge entity": (
-        lambda: packed(b"\x22\x00", GTFS_HEADER + b"\x12\x80\x80\x80\x10", size=2**25),
+        lambda: packed(b"\x22\x00", GTFS_HEADER + b"\x12\x80\x80\x80\x04", size=2**23),
         "entity",
     ),
     "empty lines of NMEA": (lambda: packed(b"!\n", b"!AIVDM,1,1,\n"), "nearly empty"),
@@ -111,11 +113,11 @@ BOMBS = {
         "values",
     ),
     "a text as a shared prefix": (
-        lambda: parquet(pa.array(["x" * 10**5] * 200), 50, **DELTA),
+        lambda: parquet(pa.array(["x" * 10**4] * 200), 200, **DELTA),
         "values",
     ),
-    "wide nulls": (lambda: parquet(pa.nulls(100, pa.binary(10**5)), 300), "values"),
+    "wide nulls": (lambda: parquet(pa.nulls(100, pa.binary(10**5)), 30), "values"),
     "many rows": (lambda: parquet(np.zeros(10**6), 4), "rows"),
-    "a long default": (lambda: geopackage(f"a TEXT DEFAULT '{'x' * 10**5}'"), "default"),
-    "a computed column": (lambda: geopackage("a BLOB AS (zeroblob(100000))"), "computed"),
+    "a long default": (lambda: geopackage(f"a TEXT DEFAULT '{'x' * 10**4}'"), "default"),
+    "a computed column": (lambda: geopackage("a BLOB AS (zeroblob(10000))"), "computed"),
 }

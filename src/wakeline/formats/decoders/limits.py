@@ -30,17 +30,20 @@ MAX_NAME = 1_000
 _NAMED_A_BYTE, _ALWAYS_NAMED = 50, 4 * _MIB
 # Records that cannot be read. Each is judged and kept by itself.
 MAX_UNREADABLE = 50_000
-# Of a packed file, for a sample.
-MAX_SAMPLE_UNPACKED_BYTES = 128 * _MIB
+_ALWAYS_UNPACKED, _MOST_UNPACKED_FOR_SAMPLE = 16 * _MIB, 128 * _MIB
 
 
 class TooLargeError(RunError):
     pass
 
 
-def unpacked_limit(packed_bytes: int) -> int:
-    """The size that a packed file may grow to."""
-    return min(max(packed_bytes * MAX_PACKING_RATIO, MAX_MESSAGE_BYTES), MAX_UNPACKED_BYTES)
+def unpacked_limit(payload: Payload) -> int:
+    """The size that gzip or zip may grow to."""
+    least, most = MAX_MESSAGE_BYTES, MAX_UNPACKED_BYTES
+    if payload.is_screened:
+        least = _ALWAYS_UNPACKED
+        most = MAX_MESSAGE_BYTES if payload.is_message else _MOST_UNPACKED_FOR_SAMPLE
+    return min(max(payload.size * MAX_PACKING_RATIO, least), most)
 
 
 def check_cells(cells: int, payload: Payload, *, is_packed: bool = False) -> None:

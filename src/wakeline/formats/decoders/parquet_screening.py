@@ -62,8 +62,8 @@ def _screen(data: bytes, payload: Payload) -> None:
     groups = list(map(footer.row_group, range(footer.num_row_groups)))
     rows = max(footer.num_rows, sum(abs(group.num_rows) for group in groups))
     limits.check_cells(rows * max(footer.num_columns, 1), payload, is_packed=True)
-    most_rows, room = max(_ROWS_ALWAYS_ALLOWED, len(data) // 2), limits.unpacked_limit(len(data))
-    most_unpacked = room
+    most_rows = max(_ROWS_ALWAYS_ALLOWED, len(data) // 2)
+    most_unpacked = room = max(len(data) * limits.MAX_PACKING_RATIO, MAX_MESSAGE_BYTES)
     if payload.is_message:
         most_rows, room = min(most_rows, _MOST_ROWS_IN_MESSAGE), min(room, _MOST_DECODED_IN_MESSAGE)
         most_unpacked = MAX_MESSAGE_BYTES

@@ -9,6 +9,7 @@ import numpy as np
 from wakeline.core.errors import WakelineError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders.limits import (
+    MAX_FIELDS,
     MAX_NAME,
     MAX_UNREADABLE,
     TooLargeError,
@@ -35,6 +36,7 @@ _COUNTED_AT_ONCE = 2**18
 _WORTH_A_TRIAL = 4 * 2**20
 _WIDE = 50
 _JSON_SIGNS = re.compile(rb'"(?:[^"\\]|\\.)*+(?:"|\\?\Z)|([\[\]{}])', re.DOTALL)
+_ONE_LONG_RECORD = re.compile(rb'\s*\[(?:(?:"[^"\\]*+"|[^][{",]*+)\s*+,\s*+){%d}' % MAX_FIELDS)
 _LONG_NAMESPACE = re.compile(
     rb"""xmlns[^="'<>]{0,99}=\s*(?:"[^"]{%d}|'[^']{%d})""" % (MAX_NAME, MAX_NAME)
 )
@@ -50,6 +52,8 @@ def screen(decoder: str, payload: Payload, options: InputOptions, decode: Decode
             f"{payload} has too many lines, records or values for its size: most are nearly empty.",
             hint="If that is right, send it in parts of up to 250 KB.",
         )
+    if decoder == "json" and _ONE_LONG_RECORD.match(payload.head):
+        raise TooLargeError(f"{payload} has more than {MAX_FIELDS:,} fields.")
     if decoder == "xml" and _LONG_NAMESPACE.search(text):
         raise TooLargeError(f"{payload} has a namespace of over {MAX_NAME:,} characters.")
     if decoder in ("json", "xml") and len(text) > _WORTH_A_TRIAL:

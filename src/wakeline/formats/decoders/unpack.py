@@ -10,8 +10,6 @@ from typing import IO
 from wakeline.core.errors import RunError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders.limits import (
-    MAX_MESSAGE_BYTES,
-    MAX_SAMPLE_UNPACKED_BYTES,
     TooLargeError,
     size_text,
     unpacked_limit,
@@ -36,8 +34,7 @@ def unpack(payload: Payload, options: InputOptions, enough: int | None = None) -
 
     Of gzipped text with one record a line, it may stop beyond `enough` bytes.
     """
-    limit = MAX_MESSAGE_BYTES if payload.is_message else unpacked_limit(payload.size)
-    limit = min(limit, MAX_SAMPLE_UNPACKED_BYTES) if payload.is_screened else limit
+    limit = unpacked_limit(payload)
     for _ in range(_MOST_LAYERS):
         if payload.head.startswith(_GZIP):
             payload = _gunzip(payload, limit, options, enough)
@@ -124,6 +121,5 @@ def _open(payload: Payload) -> IO[bytes]:
 
 def _too_large(payload: Payload, limit: int) -> RunError:
     message = f"{payload} unpacks to more than its limit of {size_text(limit)}."
-    return TooLargeError(
-        message, hint="" if payload.is_message else "If that is right, unpack it first."
-    )
+    advice = "send it as it is, or in parts" if payload.is_message else "unpack it first"
+    return TooLargeError(message, hint=f"If that is right, {advice}.")
