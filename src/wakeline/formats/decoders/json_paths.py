@@ -4,6 +4,7 @@ from typing import Any
 
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.core.reading import InputOptions
+from wakeline.formats.decoders.limits import MAX_NAME, TooLargeError
 from wakeline.formats.decoders.roots import DEEPEST_ROOT, has_identity, has_position, with_owner
 from wakeline.formats.decoders.tabulate import by_position
 
@@ -91,6 +92,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _with_ids(members: dict[str, list[Any]]) -> list[Any]:
+    if any(len(key) > MAX_NAME and len(records) > 1 for key, records in members.items()):
+        raise TooLargeError(f"Several records share an id of over {MAX_NAME:,} characters.")
     keyed = [
         (key, by_position(record) if type(record) is list else record)
         for key, records in members.items()

@@ -18,7 +18,13 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
 from wakeline.formats.decoders import json_text
 from wakeline.formats.decoders.ledger import Ledger
-from wakeline.formats.decoders.limits import MAX_FIELDS, MAX_NESTING, TOO_DEEP, check_cells
+from wakeline.formats.decoders.limits import (
+    MAX_FIELDS,
+    MAX_NESTING,
+    TOO_DEEP,
+    check_cells,
+    check_names,
+)
 from wakeline.formats.decoders.names import positional_name, unique_names
 from wakeline.formats.decoders.payload import Payload
 from wakeline.formats.records import GEOMETRY, MOST_FEED_FIELDS, NUMBER, Records
@@ -103,7 +109,7 @@ def is_geometry(value: Any) -> bool:
 
 
 def by_position(row: list[Any]) -> dict[str, Any]:
-    return {positional_name(index): value for index, value in enumerate(row)}
+    return {positional_name(index): value for index, value in enumerate(row[: MAX_FIELDS + 1])}
 
 
 def _is_record(row: Any, number: int, ledger: Ledger) -> bool:
@@ -150,9 +156,10 @@ class _Flattening:
             wanted = _within(prefix, self._named() | _KNOWN.get())
             rows = [_mostly_whole(wanted, prefix, row) for row in rows]
             keys = dict.fromkeys(chain.from_iterable(rows))
+        self._cells += self._rows * len(keys)
+        check_cells(self._cells, self._payload)
+        check_names([prefix], 0, self._payload)
         for key in keys:
-            self._cells += self._rows
-            check_cells(self._cells, self._payload)
             values: list[Any] = list(map(dict.get, rows, repeat(key)))
             kinds = frozenset(map(type, values))
             name = f"{prefix}_{key}" if prefix and key else prefix or key
