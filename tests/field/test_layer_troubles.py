@@ -106,6 +106,7 @@ def test_a_damaged_file_of_rows_is_named_and_never_passed_over(server, name, spo
     ):
         reply = server.client.get(path)
         assert (reply.status_code, file.name in reply.text) == (status, True), path
+        assert status == 424 or str(server.folder) not in reply.text
     assert file.name in get(server, f"layers/{name}")["damage"]
     assert file.name in eventually(lambda: damage(server).get(f"layers/{name}"), "the alarm")
     with pytest.raises(wakeline.RunError, match=file.name):
@@ -170,6 +171,16 @@ def test_rows_that_are_past_retain_on_arrival_are_counted(server):
     eventually(lambda: get(server, "analytics/ships")["status"]["expired_on_arrival"] == {"day": 2})
     assert get(server, "layers/day")["expired_on_arrival"] == 2
     assert 'expired_on_arrival_rows_total{layer="day"} 2' in server.client.get("/metrics").text
+
+
+def test_a_longer_retain_counts_while_its_analytic_is_stopped(server):
+    eventually(lambda: get(server, "layers/day").get("retain_s") == 86_400)
+    server.client.post("/api/analytics/ships/stop").raise_for_status()
+    eventually(lambda: get(server, "analytics/ships")["status"]["pid"] is None)
+    settings = get(server, "analytics/ships")["settings"]
+    settings["outputs"]["day"]["retain"] = "2 d"
+    server.client.put("/api/analytics/ships", json={"settings": settings}).raise_for_status()
+    assert get(server, "layers/day")["retain_s"] == 2 * 86_400
 
 
 def megabytes(server, measure):

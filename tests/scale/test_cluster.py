@@ -10,7 +10,9 @@ import polars as pl
 import pytest
 
 import wakeline
+from tests.harness import VANS, as_sent, column, van
 from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, assert_same, fleet, run
+from tests.schedules.support import Folder
 from tests.servers import closed_port
 from tests.support import unavailable
 from wakeline.core.errors import ConfigError, RunError
@@ -149,3 +151,17 @@ def test_a_worker_that_is_killed_costs_nothing(cluster, tmp_path):
     steps["own"] = {"tool": "python", "from": "gaps", "function": die_once}
     assert_same(on(cluster, tmp_path, steps), run(tmp_path, SOURCE, steps))
     assert mark.exists()
+
+
+def test_outputs_that_are_owed_different_parts_of_a_period(cluster, tmp_path):
+    folder, rows = Folder(tmp_path), as_sent([van(n * 600, v=n) for n in range(12)])
+    outputs = {
+        "kept": {"type": "layer", "name": "kept", "write": "append"},
+        "report": {"type": "file", "path": "../out.jsonl"},
+    }
+    source = {"type": "inline", "rows": rows, "period": "1 h", **VANS}
+    folder.write(sources={"rows": source}, outputs=outputs)
+    for seconds in (3600, 5400):
+        folder.run(seconds, cluster=cluster.scheduler_address)
+    assert column(folder.rows(), "v") == list(range(3, 9))
+    assert folder.layer("kept")["v"].to_list() == list(range(9))

@@ -1,10 +1,12 @@
 """Why a request is refused. Each protocol words it in its own way."""
 
 import logging
+import re
 
 from starlette.exceptions import HTTPException
 
 from wakeline.core.errors import ConfigError, DamagedFileError, WakelineError, unexpected
+from wakeline.core.folders import LAYERS
 from wakeline.store.layers import NoSuchLayerError, QueryLimitError
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ def refusal_of(error: Exception) -> RefusalError:
         case NoSuchLayerError():
             return RefusalError(404, "There is no such layer.")
         case DamagedFileError():
-            return RefusalError(503, error.message)
+            # The public may be told, but not where the workspace lies.
+            return RefusalError(503, re.sub(f"^'.*/(?={LAYERS}/)", "'", error.message))
         case HTTPException():
             return RefusalError(error.status_code, error.detail)
     cause = error.message if isinstance(error, WakelineError) else unexpected(error)

@@ -134,8 +134,7 @@ class Part:
                 cause = "it is not valid Parquet"
             else:
                 return None
-        # From the workspace on, since the public may be told.
-        error = DamagedFileError(Path(*path.parts[-4:]), cause)
+        error = DamagedFileError(path, cause)
         error.hint = f"Put it back, or drop its {self.rows:,} row(s) on the layer's page."
         return error
 
