@@ -41,6 +41,8 @@ class Recall:
     depth: int = 1
     # Whether rows with no position are passed over.
     positioned: bool = False
+    # Whether rows need them, and not only the moments that repeat a row. If not, the depth is 1.
+    for_rows: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from wakeline.core.digest import mix
 from wakeline.core.kernel import Codes, Digests, Indexes, Ints, Record, Records, inline, kernel
-from wakeline.core.moments import EXPIRY, FENCE_CLOCK, FIRST, LATE, NEXT, RETEST, TICK
+from wakeline.core.moments import EXPIRY, FIRST, LATE, NEXT, RETEST, TICK
 from wakeline.core.units import NEVER
 from wakeline.engine.tracks.lulls import Lulls, end_lull, longest_lull
 from wakeline.geo.prefetch import prefetch_ahead
@@ -75,9 +75,9 @@ class Schedule(NamedTuple):
     clock: Records
 
     @classmethod
-    def empty(cls, size: int) -> "Schedule":
-        kinds = (np.int8, np.int32, np.int64, np.uint64, np.int32, np.int64, FENCE_CLOCK)
-        return cls._make(np.empty(size, kind) for kind in kinds)
+    def empty(cls, size: int, clock: Records) -> "Schedule":
+        kinds = (np.int8, np.int32, np.int64, np.uint64, np.int32, np.int64)
+        return cls._make([*(np.empty(size, kind) for kind in kinds), clock])
 
 
 class Visits(NamedTuple):

@@ -11,7 +11,7 @@ from wakeline.core.columns import FEED, HIDDEN, NOW, ORDER, TIME, TRACK
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import only, rows_at, with_series
 from wakeline.core.kernel import Indexes, Ints, frozen, ints
-from wakeline.core.moments import DUE, EXPIRY, LATE, RETEST, TICK, Moments
+from wakeline.core.moments import DUE, EXPIRY, FENCE_CLOCK, LATE, RETEST, TICK, Moments
 from wakeline.core.operators import TrackOperator
 from wakeline.core.rejects import reject
 from wakeline.core.schema import Schema
@@ -92,6 +92,8 @@ class Follower:
         self._retest_at: int | None = None
         self._lulls = Lulls.none()
         self._now = -NEVER
+        # Used again for each batch, since fresh memory costs more than filling it.
+        self._fence_clocks = np.empty(0, FENCE_CLOCK)
 
     def step(self, rows: pl.DataFrame, clock: Clock, outcome: Outcome) -> pl.DataFrame:
         """Take the rows that have arrived, and fire the timers that the clock has passed."""
@@ -221,7 +223,10 @@ class Follower:
         self, rows: pl.DataFrame, visits: Visits, outcome: Outcome, dates: Ints | None = None
     ) -> list[pl.DataFrame]:
         state, timing, slots = self._state, self._timing, visits.slots
-        room = Schedule.empty(len(slots) * (1 + timing.ticks + timing.expiries))
+        size = len(slots) * (1 + timing.ticks + timing.expiries)
+        if len(self._fence_clocks) < size:
+            self._fence_clocks = np.empty(size, FENCE_CLOCK)
+        room = Schedule.empty(size, self._fence_clocks)
         count = schedule(state.clocks, visits, timing, self._lulls, room)
         plan = Schedule._make(array[:count] for array in room)
         if dates is not None:
@@ -232,7 +237,7 @@ class Follower:
         if count:
             pasts = {}
             for name, history in state.histories.items():
-                if name == "latest" and plan.kind.max() < LATE:
+                if plan.kind.max() < LATE and history.can_replace(rows):
                     history.replace(rows, slots, touched)
                 else:
                     pasts[name] = history.advance(rows, plan, touched)

@@ -36,10 +36,12 @@ class Past:
 
 
 class History:
-    def __init__(self, kinds: Mapping[str, pl.DataType], depth: int, *, positioned: bool) -> None:
+    def __init__(
+        self, kinds: Mapping[str, pl.DataType], depth: int, *, positioned: bool, for_rows: bool
+    ) -> None:
         self.store = RowStore(kinds)
         self.depth = depth
-        self._positioned = positioned
+        self._positioned, self._for_rows = positioned, for_rows
         self._newest: Indexes = np.zeros(0, np.int32)
 
     def resize(self, slots: int) -> None:
@@ -81,6 +83,10 @@ class History:
                 kept[:, back] = chain[kept[:, back - 1]]
             self.store.put(positions, rows_at(table, kept.ravel()))
         return Past(table, batch_start, previous, chain)
+
+    def can_replace(self, rows: pl.DataFrame) -> bool:
+        """Given that the rows are in order, and the only moments."""
+        return not (self._for_rows or (self._positioned and rows[X].has_nulls()))
 
     def replace(self, rows: pl.DataFrame, slots: Indexes, touched: Indexes) -> None:
         """A quicker `advance`, for a history of one in which every row counts."""

@@ -40,10 +40,12 @@ class TrackState:
 
         self.histories: dict[str, History] = {}
         if keeps_latest:
-            self.histories["latest"] = History(schema.columns, 1, positioned=False)
+            self.histories["latest"] = History(schema.columns, 1, positioned=False, for_rows=False)
         if recall := operator.recall:
             kinds = {column: schema.columns[column] for column in recall.columns}
-            self.histories["recall"] = History(kinds, recall.depth, positioned=recall.positioned)
+            self.histories["recall"] = History(
+                kinds, recall.depth, positioned=recall.positioned, for_rows=recall.for_rows
+            )
 
     def slots_of(self, tracks: pl.Series) -> Indexes:
         """Each row's slot, with room made for new tracks."""

@@ -106,6 +106,7 @@ class Geofence(ComputingTool, ReferringTool):
             name for name in (*POSITION, *self.match, *keys_too) if name in own.columns
         ]
         recalls = context.live or context.occasion.carries_state or following or self.cross_within
+        recall = Recall(last_position, positioned=True, for_rows=bool(self.cross_within))
         operator = TrackOperator(
             "visits",
             watch.schema,
@@ -113,7 +114,7 @@ class Geofence(ComputingTool, ReferringTool):
             self.time_window,
             arrays={"track": TRACK_STATE},
             pool=watch.pool,
-            recall=Recall(last_position, positioned=True) if recalls else None,
+            recall=recall if recalls else None,
             followings=(following,) if following else (),
             wants=frozenset({EXPIRY, RETEST, TICK} if watch.has_timers else {EXPIRY, RETEST}),
             has_fence_timers=watch.has_timers,

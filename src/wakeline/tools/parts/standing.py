@@ -40,7 +40,7 @@ class Standing:
         self.wants = frozenset({RETEST, TICK} if self.is_timed else {RETEST})
         self.arrays = {_STATE: STANDING}
         self._position = [name for name in POSITION if name in schema.columns]
-        self.recall = Recall(self._position, positioned=True)
+        self.recall = Recall(self._position, positioned=True, for_rows=False)
         self._questions = "\n".join(place.column for place in fences)
         self._digest: np.uint64 | None = None
         self._spans: dict[Place, tuple[int, Records]] = {}
