@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import time
 from email.utils import formatdate
 
@@ -52,8 +53,8 @@ def test_a_request_has_the_fields_the_headers_and_nothing_hidden(peer, tmp_path)
     with Run(tmp_path, {"out": peer.output(headers={"Authorization": "Bearer abc\n"})}) as run:
         run.send(make_rows([0]))
         run.finish()
-        event_id = f"{run.queue().identity}-0"
     (request,) = peer.requests
+    event_id = re.search(r'"([0-9a-f]{16}-0)"', request.body.decode())[1]
     assert request.headers["Authorization"] == "Bearer abc"
     assert request.headers["Content-Type"] == "application/json"
     fields = {"n": 0, "note": "fine", "vehicle": "van", "t": "2026-01-15T12:00:00Z"}

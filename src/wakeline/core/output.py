@@ -1,5 +1,6 @@
 """What the engine asks of outputs."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass
@@ -25,8 +26,8 @@ EVENT_ID = "event_id"
 # with spaces between, and the one for which it was deferred.
 SERVED = f"{HIDDEN}served"
 RECIPIENT = f"{HIDDEN}recipient"
-# In a `Delivery.identity`, what comes before this stands for the output through every restart.
-EPOCH_MARK = "."
+# A `Delivery.identity` has so many characters for the output, and as many for the process.
+_HALF_AN_IDENTITY = 8
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,13 @@ class Delivery:
     folder: Path
 
 
+def new_epoch(identity: str) -> str:
+    return identity[:_HALF_AN_IDENTITY] + secrets.token_hex(_HALF_AN_IDENTITY // 2)
+
+
 def epochs_of(identity: str) -> str:
     """A pattern for SQL's LIKE: the identities that one output has had."""
-    return f"{identity.partition(EPOCH_MARK)[0]}{EPOCH_MARK}%"
+    return identity[:_HALF_AN_IDENTITY] + "_" * _HALF_AN_IDENTITY
 
 
 class NotDelivered(RunError):  # noqa: N818

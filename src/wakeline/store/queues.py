@@ -6,7 +6,6 @@ because it cannot tell whether its state is a restored copy whose next numbers w
 
 import hashlib
 import json
-import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -17,7 +16,7 @@ from pydantic import JsonValue
 
 from wakeline.core.columns import HIDDEN
 from wakeline.core.frames import with_series
-from wakeline.core.output import EPOCH_MARK, SEQUENCE
+from wakeline.core.output import SEQUENCE, new_epoch
 from wakeline.core.units import NEVER
 from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
@@ -120,7 +119,7 @@ class Queue:
     def __init__(self, database: Database, output: str, identity: str) -> None:
         self.database, self.output, self.identity = database, output, identity
         # Of the rows that are put through this object.
-        self.epoch = f"{identity}{EPOCH_MARK}{secrets.token_hex(4)}"
+        self.epoch = new_epoch(identity)
         self._schema_of = lru_cache(maxsize=1)(partial(StoredSchema.load, database))
 
     def standing(self) -> Standing:
