@@ -31,6 +31,7 @@ WATCH = {
     "outputs": {
         **{f"{name}_file": each for name, each in files("../data").items()},
         "recent": {"type": "layer", "from": "vans", "name": "recent", "retain": "1 h"},
+        "shown": {"type": "layer", "from": "lagging", "name": "shown", "public": True},
     },
 }
 TICK = {
@@ -91,6 +92,11 @@ def stored(server):
     return [each["properties"]["id"] for each in found]
 
 
+def shown(server):
+    reply = httpx.get(f"{server.url}/ogc/collections/shown/items", trust_env=False).json()
+    return [each["properties"]["id"] for each in reply.get("features", ())]
+
+
 @pytest.fixture
 def folder(tmp_path):
     write_items(tmp_path / "fleet", feeds={"vans": VANS}, analytics={"watch": WATCH, "tick": TICK})
@@ -131,6 +137,7 @@ def test_a_step_that_lasts_is_followed(folder, tmp_path):
         clock.set(DAY_S)
         fleet.wait_for("before")
         eventually(lambda: runs_at(DAY_S), "a run by the new time")
+        eventually(lambda: shown(server) == ["before"], "the public layer")
         fleet.send(server.client, "ahead", DAY_S)
         assert stored(server)[0] == "before"
         server.client.post("/api/analytics/watch/stop")
@@ -145,6 +152,7 @@ def test_a_step_that_lasts_is_followed(folder, tmp_path):
         fleet.send(server.client, "back")
         fleet.wait_for("ahead")
         fleet.wait_for("back")
+        eventually(lambda: "back" in shown(server), "the public layer")
         eventually(lambda: runs_at(0), "a run by the true time")
         assert stored(server) == ["before", "ahead", "unread", "back"]
         # No run of tomorrow keeps those of today from following one another.

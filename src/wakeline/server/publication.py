@@ -11,7 +11,7 @@ from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
 from wakeline.core.clock import doubt
 from wakeline.core.errors import ConfigError
 from wakeline.core.syncing import replacing
-from wakeline.core.units import NEVER, wall_time
+from wakeline.core.units import wall_time
 from wakeline.store.layers import LayerInfo
 from wakeline.tools.delay import Lag
 from wakeline.workspace.editing.files import CHANGING
@@ -52,7 +52,7 @@ def publication(workspace: Workspace, info: LayerInfo) -> Publication:
         return Publication(withheld=f"Rows reach it with different delays, from {writers}.")
     if not info.public:
         return Publication(withheld="Not all of its writers have run with `public: true` yet.")
-    if (due := _due(info, lags.pop())) > wall_time() - doubt():
+    if (due := info.freshness.old_enough_at(*lags.pop())) > wall_time() - doubt():
         return Publication(withheld="It holds rows that are newer than its delay.", opens_at=due)
     return Publication(is_public=True)
 
@@ -84,14 +84,6 @@ def _private(file: YamlFile, layer: str, variables: Variables) -> YamlFile | Non
         if str(variables.fill(output.get("name"))) == layer and output.get("public"):
             settings["outputs"][name]["public"] = False
     return None if settings == file.data else rewritten(file, settings)
-
-
-def _due(info: LayerInfo, lag: Lag) -> int:
-    """When its newest row has waited out the lag."""
-    newest = (info.received, info.time_extent[1] if info.time_extent else None)
-    return max(
-        (time + by for time, by in zip(newest, lag, strict=True) if time and by), default=-NEVER
-    )
 
 
 def _read(path: Path) -> YamlFile | None:

@@ -17,7 +17,7 @@ from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
 from wakeline.store.notes import KeepsNotes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BATCH_ROWS = 50_000
 _BATCH_BYTES = 64 * 2**20
 _BATCH_ENTRIES = 5_000

@@ -23,7 +23,7 @@ from wakeline.store.schemas import StoredSchema
 
 FILE = "layer.sqlite"
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MOST_CHUNKS = 32
 _TABLES = (
     schemas.TABLE,

@@ -11,6 +11,7 @@ from wakeline.core.columns import HIDDEN
 from wakeline.core.errors import RunError
 from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
+from wakeline.store.layers.freshness import Freshness
 
 # Int64, from 1: the object id. With `keep: all` it rises from row to row and is never used again;
 # with `keep: latest` it is the track's, and stays the same.
@@ -91,8 +92,7 @@ class LayerInfo:
     public: bool
     # Those files. Some may be gone.
     writers: tuple[Path, ...]
-    # When the newest row that it ever took reached its feed.
-    received: int | None
+    freshness: Freshness
     retain: int | None
     # How many rows were past `retain` when they came.
     expired_on_arrival: int

@@ -10,6 +10,7 @@ import polars as pl
 from wakeline.core.columns import RADIUS, TIME
 from wakeline.core.schema import Schema
 from wakeline.store.layers.columns import CHANGE, EXACT_IN_FLOAT, INTERNAL, file_names
+from wakeline.store.layers.freshness import Freshness
 from wakeline.store.layers.parts import Part, around, largest
 from wakeline.store.layers.query import NUMBER, Cursor, Geometry, LayerInfo
 from wakeline.store.layers.state import State
@@ -59,8 +60,7 @@ class Snapshot:
             keep=state.keep,
             public=state.granted.public,
             writers=tuple(self.folder.parent.resolve() / name for name in state.claims if name),
-            # An older Wakeline did not note it. Rows' own times are the next best thing.
-            received=state.received or max(times, default=None),
+            freshness=state.freshness or Freshness.unknown(max(times, default=None)),
             retain=state.granted.retain,
             expired_on_arrival=state.expired_on_arrival,
             geometry=self._geometry(),

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from wakeline.store.layers.freshness import Freshness
 from wakeline.store.layers.query import Geometry, Keep
 
 
@@ -32,8 +33,7 @@ class State(BaseModel, defer_build=True):
     # By the analytic's file, relative to the folder of all layers.
     claims: dict[str, Claim] = {}
     geometries: set[Geometry] = set()
-    # See `LayerInfo`.
-    received: int | None = None
+    freshness: Freshness | None = None
     expired_on_arrival: int = 0
 
     # The highest position in stored order, and the highest number of a track, ever given.

@@ -5,16 +5,16 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import polars as pl
 
-from wakeline.core.columns import RECEIVED, TIME
+from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError
 from wakeline.core.output import SEQUENCE
 from wakeline.core.schema import Schema, conform
 from wakeline.core.units import wall_time
 from wakeline.store.layers import columns, folders, latest
+from wakeline.store.layers.freshness import Freshness
 from wakeline.store.layers.manifest import Edit, Manifest
 from wakeline.store.layers.query import NUMBER, Geometry, Keep
 from wakeline.store.layers.snapshot import Snapshot
@@ -106,7 +106,7 @@ class LayerWriter:
         self.upkeep = Upkeep(self.manifest)
         self._has_warned = False
         # Of the rows that were prepared, and are not stored yet.
-        self._received = 0
+        self._freshness = Freshness()
 
     def create_if_missing(self) -> None:
         folders.create_if_missing(self.target.folder, self.target.keep, self.schema)
@@ -139,8 +139,7 @@ class LayerWriter:
 
     def prepared(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, set[Geometry]]:
         """With no hidden column that a layer must not keep."""
-        received = cast(int | None, rows[RECEIVED].max()) if RECEIVED in rows else wall_time()
-        self._received = max(self._received, received or 0)
+        self._freshness = self._freshness.joined(Freshness.of(rows))
         return columns.with_bounds(conform(rows, self.schema.without(columns.INTERNAL).columns))
 
     def count_expired(self, rows: pl.DataFrame, granted: Claim) -> int:
@@ -150,11 +149,10 @@ class LayerWriter:
 
     def note_arrival(self, edit: Edit, expired: int) -> None:
         """Of the rows that were prepared, in the transaction that stores them."""
-        before = edit.state.received or edit.before.info.received or 0
-        # A replay's clock may be ahead, and so may this machine's have been.
-        edit.state.received = min(max(before, self._received), wall_time())
+        before = edit.state.freshness or edit.before.info.freshness
+        edit.state.freshness = before.joined(self._freshness)
         edit.state.expired_on_arrival += expired
-        self._received = 0
+        self._freshness = Freshness()
         if expired and not self._has_warned:
             self._has_warned = True
             log.warning("Some rows are already older than `retain`, and will soon be removed.")
