@@ -89,7 +89,7 @@ class Supervisor:
             feed.reading = started
             for name in list(feed.readers.places):
                 reader = self.items.analytics.get(name)
-                if reader and reader.latest and not reader.uses(key):
+                if reader and reader.latest and not reader.may_read(key):
                     feed.readers.remove(name)
             # One that has lost its address to another is down, and not silent.
             has_lost = isinstance(feed.feed, HttpFeed) and self.feeds.pushed[feed.name] is not feed

@@ -145,6 +145,13 @@ class Keeper:
             for name, key in version.hosted.items():
                 if feed := self._feeds.hosted.get(key):
                     feed.place(self.name, earliest=version.starts_earliest(name), anew=anew)
+            for name in version.pushed:
+                if feed := self._feeds.hosted.get(name):
+                    feed.place(self.name, earliest=False, anew=anew)
+
+    def may_read(self, feed: str) -> bool:
+        """Also one that has taken over its own feed's address: those rows wait for its edit."""
+        return self.uses(feed) or any(feed in each.pushed for each in self.versions)
 
     def launch(self, run: Run) -> None:
         version = self.in_force
