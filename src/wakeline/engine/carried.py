@@ -24,6 +24,7 @@ from wakeline.engine.flow import Arrivals, Flow
 from wakeline.engine.graph import Graph
 from wakeline.engine.inflow import saved_clock
 from wakeline.engine.journal import Journal
+from wakeline.engine.outages import Downtime
 from wakeline.engine.outcome import Counts, Outcome
 from wakeline.engine.stages import stages_of, step_of
 from wakeline.engine.timeline import BEGINNING, runs_by_time
@@ -114,13 +115,12 @@ class _CarriedFlow(Flow):
                 yield replace(arrivals, now=now)
         yield Arrivals(latest, {})
 
-    def step(
-        self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int] | None = None
-    ) -> None:
+    def step(self, arrivals: Arrivals, outcome: Outcome) -> None:
         for keys in self.key_sets.values():
             # The keys of a late upload are remembered for as long as any others.
             keys.earliest = self._run_time if arrivals.now == BEGINNING else self._before
-        super().step(arrivals, outcome, self._downtime)
+        downtime = {name: Downtime.of(total) for name, total in self._downtime.items()}
+        super().step(replace(arrivals, downtime=downtime), outcome)
         clock = {"now": arrivals.now, "rows": self.rows_taken, "downtime": self._downtime}
         self._store.set_note("clock", clock)
         self._journal.save()

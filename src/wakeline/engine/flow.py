@@ -29,7 +29,7 @@ from wakeline.engine.first_seen import FirstSeen
 from wakeline.engine.graph import Graph
 from wakeline.engine.holding import Holder
 from wakeline.engine.isolation import apply_isolating
-from wakeline.engine.outages import Downtime, Listeners
+from wakeline.engine.outages import NO_DOWNTIME, Downtime, Listeners
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.stages import step_of
 from wakeline.engine.tracks.follower import Clock, Follower
@@ -52,7 +52,7 @@ class Arrivals:
     is_last: bool = False
     # Whether the rows have their ORDER, as they do where several flows share an input.
     is_numbered: bool = False
-    # In a live run, by the name of each piece of state that counts silence.
+    # By the name of each piece of state that counts silence.
     downtime: Mapping[str, Downtime] = field(default_factory=dict)
 
 
@@ -92,10 +92,8 @@ class Flow:
             found[name] = graph.inputs_of(origin), max(graph.lag_of(origin), graph.lag_of(step))
         return found
 
-    def step(
-        self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int] | None = None
-    ) -> None:
-        batch = self._begin(arrivals, outcome, downtime or {})
+    def step(self, arrivals: Arrivals, outcome: Outcome) -> None:
+        batch = self._begin(arrivals, outcome)
         self._end(self._through(self.graph.steps, batch))
 
     def outcomes(self, batches: Iterable[Arrivals]) -> Generator[Outcome, None, None]:
@@ -107,13 +105,13 @@ class Flow:
             return
         names = list(self.graph.steps)
         early, late = names[: len(names) // 2], names[len(names) // 2 :]
-        begun = (self._through(early, self._begin(each, Outcome(), {})) for each in batches)
+        begun = (self._through(early, self._begin(each, Outcome())) for each in batches)
         with closing(ahead(begun) if early else begun) as coming:
             for batch in coming:
                 yield self._end(self._through(late, batch))
 
-    def _begin(self, arrivals: Arrivals, outcome: Outcome, downtime: Mapping[str, int]) -> "_Batch":
-        batch = _Batch(self.graph, arrivals, outcome, downtime)
+    def _begin(self, arrivals: Arrivals, outcome: Outcome) -> "_Batch":
+        batch = _Batch(self.graph, arrivals, outcome)
         for name in self.graph.in_turn(arrivals.rows):
             rows, first = arrivals.rows[name], self.rows_taken
             self.rows_taken += rows.height
@@ -248,7 +246,6 @@ class _Batch:
     graph: Graph
     arrivals: Arrivals
     outcome: Outcome
-    downtime: Mapping[str, int]
     # The rows so far, by input and step.
     frames: dict[str, pl.DataFrame] = field(default_factory=dict)
 
@@ -266,7 +263,7 @@ class _Batch:
         return with_series(rows, feed.new_from_index(0, rows.height))
 
     def downtime_of(self, name: str) -> Downtime:
-        return self.arrivals.downtime.get(name) or Downtime.of(self.downtime.get(name, 0))
+        return self.arrivals.downtime.get(name, NO_DOWNTIME)
 
     def gone_from(self, name: str) -> pl.DataFrame | None:
         feeds = self.graph.inputs_of(name) & self.arrivals.gone.keys()

@@ -53,7 +53,7 @@ class Journal:
         for name, part in self._parts.items():
             try:
                 if name in saved:
-                    self._restore(name, now, downtime.get(name, 0))
+                    self._restore(name, now)
                 elif isinstance(part, Updates) and name in leftovers.inherited:
                     part.restore(store.state(leftovers.inherited[name]))
                     part.rewrite(0, 0)
@@ -104,12 +104,12 @@ class Journal:
             return replace(ledger, reached=reached)
         return _Ledger(ledger.rows, garbage=ledger.obsolete or ledger.garbage)
 
-    def _restore(self, name: str, now: int, downtime: int) -> None:
+    def _restore(self, name: str, now: int) -> None:
         part, saved = self._parts[name], self._read(name)
         if isinstance(part, Updates):
             part.restore(saved)
         else:
-            part.restore(saved, self._store.whole_state(name + FENCES), now, downtime)
+            part.restore(saved, self._store.whole_state(name + FENCES), now)
 
     def _read(self, name: str) -> Iterator[pl.DataFrame]:
         """Newest first, with small tables put together. An edit may have changed the columns."""

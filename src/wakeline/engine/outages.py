@@ -119,3 +119,6 @@ class Outages:
 
 def _array(values: Iterable[int]) -> Ints:
     return frozen(np.fromiter(values, np.int64))
+
+
+NO_DOWNTIME = Downtime.of(0)

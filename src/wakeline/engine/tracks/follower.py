@@ -16,7 +16,7 @@ from wakeline.core.operators import TrackOperator
 from wakeline.core.rejects import reject
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER
-from wakeline.engine.outages import BACKLOG_WAIT, Downtime
+from wakeline.engine.outages import BACKLOG_WAIT, NO_DOWNTIME, Downtime
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.tracks import saving
 from wakeline.engine.tracks.clock import (
@@ -64,7 +64,6 @@ class Follower:
         self._operator = operator
         self._no_rows = schema.empty()
         self._live = live
-        no_downtime = Downtime.of(0)
         self._timing = Timing(
             window=operator.time_window or NEVER,
             silence=operator.silence,
@@ -75,8 +74,8 @@ class Follower:
             expiries=EXPIRY in operator.wants and operator.time_window is not None,
             fence_timers=operator.has_fence_timers,
             last=NEVER,
-            downtime=no_downtime.totals,
-            outage_ends=no_downtime.ends,
+            downtime=NO_DOWNTIME.totals,
+            outage_ends=NO_DOWNTIME.ends,
             stopped=-NEVER,
             resumed=-NEVER,
             held=-NEVER,
@@ -147,9 +146,7 @@ class Follower:
     def committed(self) -> None:
         self._state.changed[:], self._gone = False, []
 
-    def restore(
-        self, saved: Iterable[pl.DataFrame], fences: pl.DataFrame | None, now: int, downtime: int
-    ) -> None:
+    def restore(self, saved: Iterable[pl.DataFrame], fences: pl.DataFrame | None, now: int) -> None:
         """Go on from saved tables, newest first, last committed when the clock was `now`.
 
         If they do not fit, raises ConfigError and is left with no tracks.

@@ -11,6 +11,7 @@ from wakeline.core.columns import END_TIME, ID, RADIUS, SHAPE, TIME, X, Y
 from wakeline.core.errors import ConfigError
 from wakeline.core.kernel import Flags, Indexes, Ints, frozen, ints
 from wakeline.core.schema import Schema, conform
+from wakeline.core.spelling import composed
 from wakeline.core.tool import Referenced
 from wakeline.core.units import NEVER
 from wakeline.geo.index import FenceIndex
@@ -108,7 +109,7 @@ class ReferenceRows:
                 f"'{self.name}' is refreshed, so row numbers cannot tell its fences apart.",
                 hint="Set its `id` to a field that is unique.",
             )
-        repeated = self.ids.filter(self.ids.is_duplicated())
+        repeated = self.ids.filter(composed(self.ids).is_duplicated())
         if len(repeated):
             raise ConfigError(
                 f"Several rows of '{self.name}' have the id '{repeated[0]}'.",
