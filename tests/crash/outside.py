@@ -21,7 +21,7 @@ _MOST_ROWS_AHEAD = 20_000
 
 class OverHttp:
     # Waiting for each reply sets the pace.
-    steps, pause_s = (), 0
+    pause_s = 0
 
     def __init__(self):
         port = free_port()
@@ -38,8 +38,7 @@ class OverHttp:
 
 
 class OverMqtt:
-    # The broker sends again what was on disk but not yet acknowledged.
-    steps, arguments, pause_s = ("deduplicate",), (), _PAUSE_S
+    arguments, pause_s = (), _PAUSE_S
 
     def __init__(self, broker):
         self.feed = {"type": "mqtt", "url": broker.url, "topics": "vans", "start": "earliest"}
@@ -52,7 +51,7 @@ class OverMqtt:
 
 
 class OverKafka:
-    steps, arguments, pause_s = (), (), _PAUSE_S
+    arguments, pause_s = (), _PAUSE_S
 
     def __init__(self, cluster):
         self._cluster, self._topic = cluster, cluster.new_topic()

@@ -36,8 +36,7 @@ COMPARED = {
 
 def write_analytic(path, name, route, hook):
     keys = {"track": "van", "time": "time", "x": "lon", "y": "lat", "fields": {"n": "int"}}
-    steps = {tool: {"tool": tool} for tool in route.steps}
-    origins = {"rows": ["vans", *steps][-1], "events": "visits"}
+    origins = {"rows": "vans", "events": "visits"}
     outputs = {}
     for what, ending in (("rows", "csv"), ("events", "jsonl")):
         destinations = {
@@ -50,7 +49,7 @@ def write_analytic(path, name, route, hook):
     analytic = {
         "feeds": {"vans": route.feed | keys},
         "sources": {"yards": {"type": "inline", "rows": fleet.YARDS, "geometry": "shape"}},
-        "steps": steps | {"visits": {"tool": "geofence", "with": "yards"}},
+        "steps": {"visits": {"tool": "geofence", "with": "yards"}},
         "outputs": outputs,
     }
     path.write_text(json.dumps(analytic, indent=2))
