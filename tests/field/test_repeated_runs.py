@@ -1,6 +1,8 @@
 """Runs by hand, and runs that follow each other, add no row and no visit twice."""
 
 from copy import copy
+from operator import itemgetter
+from random import Random
 
 import pytest
 
@@ -105,3 +107,43 @@ def test_an_event_that_is_stored_again_gives_no_second_visit(folder):
         events.run(fresh=True)
         folder.run()
     assert (folder.layer("events").height, len(folder.rows())) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"tool": "find_dwell_locations", "distance": "100 m", "duration": "10 min"},
+        {"tool": "find_dwell_locations", "time_gap": "20 min", "summarize": {"v": "max"}},
+        {"tool": "find_dwell_locations", "time_gap": "20 min", "emit": "points"},
+        {"tool": "reconstruct_tracks", "time_gap": "20 min"},
+        {"tool": "reconstruct_tracks", "every": "1 h"},
+        {"tool": "reconstruct_tracks", "split_when": "v = 0", "connect": True, "time_gap": "1 h"},
+    ],
+    ids=lambda step: " ".join(step),
+)
+def test_stops_and_trips_do_not_depend_on_when_runs_come(folder, step):
+    random, rows = Random(7), []
+    for name in "abc":
+        second, lon = 0, 10.0
+        for _ in range(60):
+            second += random.choice([120] * 12 + [1800])
+            lon += random.choice([0, 0, 0, 0, 0.0002, 0.01])
+            place = {"lon": None, "lat": None} if random.random() < 0.1 else {"lon": lon}
+            rows.append(van(second, id=name, v=random.randrange(9)) | place)
+        if "time_gap" not in step and "every" not in step:
+            rows.append(van(second + 60, id=name, v=1) | {"lon": 20.0})
+    rows.sort(key=itemgetter("t"))
+    folder.write(steps={"found": step})
+    for start in range(0, len(rows), 23):
+        folder.store(*rows[start : start + 23])
+        folder.run()
+    folder.store(van(100_000, id="much later", v=1))
+    folder.run()
+    in_runs = folder.rows()
+
+    (folder.root / "out.jsonl").unlink()
+    folder.write(sources={"vans": {"type": "layer", "name": "vans"}}, steps={"found": step})
+    folder.run()
+    at_once = [row for row in folder.rows() if row["id"] != "much later"]
+    assert len(at_once) > 5
+    assert sorted(in_runs, key=repr) == sorted(at_once, key=repr)

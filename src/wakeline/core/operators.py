@@ -121,9 +121,9 @@ class GatherOperator:
     shrink: Callable[[pl.DataFrame], pl.DataFrame] | None = None
     # Refuses settings that are absurd for rows like these, of which it reads only the keys.
     vet: Callable[[pl.DataFrame], None] | None = None
-    # In runs that carry their state: of whole groups of kept rows, those that can be finished,
-    # and those to keep for a later run.
-    split: Callable[[pl.DataFrame], tuple[pl.DataFrame, pl.DataFrame]] | None = None
+    # In place of `finish` in runs that carry their state. From whole groups and the latest time
+    # of any row, to the results that are final and the kept rows that wait for a later run.
+    carry: Callable[[pl.DataFrame, int], tuple[pl.DataFrame, pl.DataFrame]] | None = None
 
 
 Operator = (

@@ -6,6 +6,7 @@ the latest time that any run has seen.
 """
 
 from base64 import b64decode, b64encode
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -45,9 +46,9 @@ def run_carried(
 ) -> None:
     """Inside a transaction of the store. Steps after a batch tool start anew in each run."""
     first, *later = stages_of(graph)
-    unfinished = _Unfinished(store, first.handed_on)
-    first = replace(first, handed_on={**first.handed_on, **unfinished.operators})
     flow = _CarriedFlow(first.graph, store, run_time)
+    unfinished = _Unfinished(store, first.handed_on, flow)
+    first = replace(first, handed_on={**first.handed_on, **unfinished.operators})
     by_time = runs_by_time(each.schema for each in inputs.values())
     total = sum(e.rows.height if isinstance(e, Table) else e.rows for e in inputs.values())
     run = BatchRun(writers, counts, run_time, lambda g: flow if g is first.graph else Flow(g))
@@ -62,12 +63,18 @@ def run_carried(
 class _Unfinished:
     """The rows that gathering steps keep for a later run, which will have the rest of theirs."""
 
-    def __init__(self, store: Checkpoints, gathers: Mapping[str, GatherOperator | None]) -> None:
-        self._store = store
+    def __init__(
+        self, store: Checkpoints, gathers: Mapping[str, GatherOperator | None], flow: "_CarriedFlow"
+    ) -> None:
+        self._store, self._flow = store, flow
         self.operators = {
-            name: replace(each, finish=partial(self._finish, step_of(name), each))
+            name: replace(
+                each,
+                keep=partial(self._keep, step_of(name), each),
+                finish=partial(self._finish, step_of(name), each),
+            )
             for name, each in gathers.items()
-            if each and each.split
+            if each and each.carry
         }
         note: Any = store.note(_UNFINISHED) or {}
         steps = set(map(step_of, self.operators))
@@ -75,19 +82,24 @@ class _Unfinished:
         if len(new) == len(gone) == 1:
             # It was renamed.
             note[new.pop()] = note[gone.pop()]
-        self._rows = {step: from_blob(b64decode(note[step])) for step in steps & note.keys()}
+        self._saved = {step: from_blob(b64decode(note[step])) for step in steps & note.keys()}
+        self._waiting = defaultdict[str, list[pl.DataFrame]](list)
 
     def save(self) -> None:
-        blobs = {step: b64encode(to_blob(rows)).decode() for step, rows in self._rows.items()}
+        kept = self._saved | {step: pl.concat(parts) for step, parts in self._waiting.items()}
+        blobs = {step: b64encode(to_blob(rows)).decode() for step, rows in kept.items()}
         self._store.set_note(_UNFINISHED, blobs)
 
-    def _finish(self, step: str, operator: GatherOperator, new: pl.DataFrame) -> pl.DataFrame:
-        assert operator.split
-        saved, groups = fitted(self._rows.get(step, new.clear()), new.schema), new[operator.by]
-        continued = saved.join(groups, operator.by, "semi")
-        ready, waiting = operator.split(pl.concat([continued, new]))
-        self._rows[step] = pl.concat([saved.join(groups, operator.by, "anti"), waiting])
-        return operator.finish(ready) if ready.height else ready
+    def _keep(self, step: str, operator: GatherOperator, rows: pl.DataFrame) -> pl.DataFrame:
+        """The saved rows go ahead of the run's first."""
+        kept = operator.keep(rows)
+        return pl.concat([fitted(self._saved.pop(step, kept.clear()), kept.schema), kept])
+
+    def _finish(self, step: str, operator: GatherOperator, kept: pl.DataFrame) -> pl.DataFrame:
+        assert operator.carry
+        results, waiting = operator.carry(kept, self._flow.latest)
+        self._waiting[step].append(waiting)
+        return results
 
 
 class _CarriedFlow(Flow):
@@ -95,6 +107,7 @@ class _CarriedFlow(Flow):
         clock = saved_clock(store)
         self._store, self._run_time = store, run_time
         self._before: int = clock.get("now", BEGINNING)
+        self.latest = self._before
         # Not zero only in the state of an analytic that was live until an edit.
         self._downtime: dict[str, int] = clock.get("downtime", {})
         super().__init__(_without_holds(graph), store.database, self._before, clock.get("rows", 0))
@@ -104,16 +117,15 @@ class _CarriedFlow(Flow):
 
     def framed(self, batches: Generator[Arrivals, None, None]) -> Iterator[Arrivals]:
         """The first step tests tracks against edited fences, and the last fires what is due."""
-        latest = self._before
         # One device with a wrong date must not make all others look silent from then on.
         present = max(wall_time(), self._run_time)
-        yield Arrivals(latest, {})
+        yield Arrivals(self.latest, {})
         with closing(batches):
             for arrivals in batches:
                 now = min(arrivals.now, present)
-                latest = max(latest, now)
+                self.latest = max(self.latest, now)
                 yield replace(arrivals, now=now)
-        yield Arrivals(latest, {})
+        yield Arrivals(self.latest, {})
 
     def step(self, arrivals: Arrivals, outcome: Outcome) -> None:
         for keys in self.key_sets.values():

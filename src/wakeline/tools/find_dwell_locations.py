@@ -1,4 +1,5 @@
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 
 import polars as pl
 from pydantic import Field
@@ -6,11 +7,11 @@ from pydantic import Field
 from wakeline.core.columns import INSTANT, NOW, ORDER, STAMPS, TIME, TRACK
 from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.digest import as_ids, digest_texts
-from wakeline.core.kernel import frozen
+from wakeline.core.kernel import Flags, Ints, frozen
 from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.schema import Key, Schema
 from wakeline.core.tool import BatchTool, Context
-from wakeline.core.units import Distance, PositiveDuration, quantity
+from wakeline.core.units import NEVER, Distance, PositiveDuration, quantity
 from wakeline.geo.encode import spread
 from wakeline.geo.space import chord, in_space
 from wakeline.tools.batch.new_rows import picked
@@ -29,8 +30,9 @@ class FindDwellLocations(ComputingTool, BatchTool):
 
     A stop is a run of positions that lasts at least `duration`, in which each lies within
     `distance` of the centre of those before it. It has the track's fields, `start_time`,
-    `end_time`, `duration_s`, `stop_id` and `count`, its number of positions. The rows of one track
-    must fit in memory, but not those of all.
+    `end_time`, `duration_s`, `stop_id` and `count`, its number of positions. With `new_rows_only`
+    it waits for the run that has its end. The rows of one track must fit in memory, but not those
+    of all.
 
     ```yaml
     stops: {tool: find_dwell_locations, distance: 100 m, duration: 15 min}
@@ -85,7 +87,8 @@ class FindDwellLocations(ComputingTool, BatchTool):
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return picked(rows, stop_rows.columns)
 
-        return [GatherOperator(stop_rows.schema, keep, [TRACK], finish, [TIME, TRACK])]
+        carry = partial(self._carry, finish)
+        return [GatherOperator(stop_rows.schema, keep, [TRACK], finish, [TIME, TRACK], carry=carry)]
 
     def _marking(self, own: Schema) -> Operator:
         results = Results(own, _ON_POINTS, self.prefix)
@@ -103,12 +106,27 @@ class FindDwellLocations(ComputingTool, BatchTool):
         def keep(rows: pl.DataFrame) -> pl.DataFrame:
             return picked(rows, [*own.columns, NOW, ORDER])
 
-        return GatherOperator(results.schema, keep, [TRACK], finish, [NOW, ORDER])
+        carry = partial(self._carry, finish)
+        return GatherOperator(results.schema, keep, [TRACK], finish, [NOW, ORDER], carry=carry)
+
+    def _carry(
+        self, finish: Callable[[pl.DataFrame], pl.DataFrame], kept: pl.DataFrame, now: int
+    ) -> tuple[pl.DataFrame, pl.DataFrame]:
+        tracks = Tracks(kept)
+        is_over = tracks.times < now - (self.time_gap or NEVER)
+        *_, undecided = self._search(tracks)
+        decided, waiting = tracks.parted(undecided & tracks.in_last(self._begins(tracks), is_over))
+        return finish(decided) if decided.height else decided, waiting
 
     def _stops(self, tracks: Tracks) -> Stretches:
-        begins = frozen(tracks.begins | after_gap(tracks.times, self.time_gap))
+        return Stretches(*self._search(tracks)[:2])
+
+    def _begins(self, tracks: Tracks) -> Flags:
+        return frozen(tracks.begins | after_gap(tracks.times, self.time_gap))
+
+    def _search(self, tracks: Tracks) -> tuple[Ints, Ints, Flags]:
         points, reach = in_space(tracks.x, tracks.y), chord(self.distance)
-        return Stretches(*find_stops(points, tracks.times, begins, reach, self.duration))
+        return find_stops(points, tracks.times, self._begins(tracks), reach, self.duration)
 
 
 def _ids(tracks: Tracks, stops: Stretches) -> pl.Series:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence, Set
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -7,11 +8,11 @@ from pydantic import Field
 from wakeline.core.columns import HIDDEN, TIME, TRACK
 from wakeline.core.component import FieldName, OneOrMore
 from wakeline.core.errors import under
-from wakeline.core.kernel import frozen
+from wakeline.core.kernel import Flags, Floats, Ints, frozen
 from wakeline.core.operators import GatherOperator, Operator
 from wakeline.core.schema import Key
 from wakeline.core.tool import Context, Reference, ReferringTool
-from wakeline.core.units import Distance, PositiveDuration
+from wakeline.core.units import MINUTE, NEVER, Distance, PositiveDuration
 from wakeline.expr.expression import ExpressionOption
 from wakeline.tools.batch.lines import leg_lengths, line_geometry, line_lengths
 from wakeline.tools.batch.new_rows import GEOMETRY, picked
@@ -21,6 +22,8 @@ from wakeline.tools.parts.lookups import Lookups, run_times
 from wakeline.tools.parts.statistics import Statistics
 
 _SPLITS = f"{HIDDEN}splits"
+# So long after a step of time has ended, its last rows may still be on their way.
+_STRAGGLERS = 10 * MINUTE
 
 
 class ReconstructTracks(SteppingTool, ReferringTool):
@@ -28,8 +31,9 @@ class ReconstructTracks(SteppingTool, ReferringTool):
 
     A line has the track's fields, `start_time`, `end_time`, `duration_s`, `length_m` and `count`,
     its number of positions. Rows with no position are left out. A line is cut where it crosses the
-    antimeridian. One that never moves has a length of 0, and is drawn 1 mm long. The rows of one
-    track must fit in memory, but not those of all.
+    antimeridian. One that never moves has a length of 0, and is drawn 1 mm long. With
+    `new_rows_only` a line waits for the run that has its end, if any setting can end it. The rows
+    of one track must fit in memory, but not those of all.
 
     ```yaml
     trips: {tool: reconstruct_tracks, time_gap: 30 min, summarize: {speed: [mean, max]}}
@@ -91,15 +95,34 @@ class ReconstructTracks(SteppingTool, ReferringTool):
         def finish(kept: pl.DataFrame) -> pl.DataFrame:
             return self._lines(Tracks(kept), lines)
 
-        return [*lookups, GatherOperator(lines.schema, keep, [TRACK], finish, [TIME, TRACK])]
+        def carry(kept: pl.DataFrame, now: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+            tracks = Tracks(kept)
+            if not len(tracks.rows):
+                return lines.schema.empty(), kept.clear()
+            *_, starts = self._cuts(tracks)
+            waits = tracks.in_last(starts, self._is_over(tracks.times, now))
+            return self._lines(tracks, lines).filter(~waits[starts]), tracks.parted(waits)[1]
 
-    def _lines(self, tracks: Tracks, lines: StretchRows) -> pl.DataFrame:
-        if not len(tracks.rows):
-            return lines.schema.empty()
+        can_end = any((self._longest_gap, self.distance_gap, self.steps, self.split_when))
+        gather = GatherOperator(lines.schema, keep, [TRACK], finish, [TIME, TRACK])
+        return [*lookups, replace(gather, carry=carry) if can_end else gather]
+
+    @property
+    def _longest_gap(self) -> int | None:
+        """A track that is forgotten starts afresh, as in every tool."""
+        return min(filter(None, (self.time_gap, self.time_window)), default=None)
+
+    def _is_over(self, times: Ints, now: int) -> Flags:
+        """Whether a line that ends at each of these times can gain no more by `now`."""
+        is_over = times < now - (self._longest_gap or NEVER)
+        if self.steps and not self.connect:
+            is_over |= times < self.steps.starts(np.array([now - _STRAGGLERS]))[0]
+        return is_over
+
+    def _cuts(self, tracks: Tracks) -> tuple[Floats, Flags, Flags]:
+        """By position: the leg to it, whether it follows a gap, and whether it starts a line."""
         legs = frozen(leg_lengths(tracks.x, tracks.y))
-        # A track that is forgotten starts afresh, as in every tool.
-        longest = min(filter(None, (self.time_gap, self.time_window)), default=None)
-        gaps = tracks.begins | after_gap(tracks.times, longest)
+        gaps = tracks.begins | after_gap(tracks.times, self._longest_gap)
         if self.distance_gap is not None:
             gaps |= legs > self.distance_gap
         starts = gaps.copy()
@@ -107,7 +130,12 @@ class ReconstructTracks(SteppingTool, ReferringTool):
             starts |= after_gap(self.steps.starts(tracks.times), 0)
         if self.split_when:
             starts |= tracks.flagged(_SPLITS)
+        return legs, gaps, starts
 
+    def _lines(self, tracks: Tracks, lines: StretchRows) -> pl.DataFrame:
+        if not len(tracks.rows):
+            return lines.schema.empty()
+        legs, gaps, starts = self._cuts(tracks)
         start = frozen(np.flatnonzero(starts))
         end = np.append(start[1:], len(starts))
         last = frozen(end - np.append(gaps, True)[end] if self.connect else end - 1)

@@ -89,10 +89,12 @@ class SummarizeVisits(ComputingTool, BatchTool):
             firsts = picked(events, [*carried, _VISIT]).gather(visits[_ROW].gather(visit))
             return new_rows.make(firsts, values)
 
+        def carry(events: pl.DataFrame, now: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+            ended, waiting = _ended_and_open(events)
+            return finish(ended) if ended.height else ended, waiting
+
         order = [TIME, TRACK, _VISIT]
-        gather = GatherOperator(
-            new_rows.schema, keep, [TRACK], finish, order, split=_ended_and_open
-        )
+        gather = GatherOperator(new_rows.schema, keep, [TRACK], finish, order, carry=carry)
         if not context.occasion.carries_state:
             return [gather]
         if self.open_until:

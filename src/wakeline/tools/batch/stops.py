@@ -8,13 +8,14 @@ from wakeline.core.kernel import Flags, Floats, Ints, inline, kernel
 @kernel
 def find_stops(
     points: Floats, times: Ints, begins: Flags, reach: float, duration: int
-) -> tuple[Ints, Ints]:
-    """The first row of each stop, and the row after its last. No stop spans one that `begins`.
+) -> tuple[Ints, Ints, Flags]:
+    """The first row of each stop, the row after its last, and the rows of which more rows might
+    yet make a stop or a longer one. No stop spans a row that `begins`.
 
     A stop grows while the next point is within `reach` of the mean of those that it has.
     """
     starts, ends = np.empty(len(times) // 2, np.int64), np.empty(len(times) // 2, np.int64)
-    found = start = 0
+    undecided, found, start = np.zeros(len(times), np.bool_), 0, 0
     while start < len(times):
         # Sums of offsets from one of the points, which keeps their digits.
         origin, end = start, start + 1
@@ -25,10 +26,13 @@ def find_stops(
                 break
             a, b, c, end = a + da, b + db, c + dc, end + 1
 
+        is_last = end == len(times) or begins[end]
+        if is_last:
+            undecided[start:end] = True
         if times[end - 1] - times[start] >= duration:
             starts[found], ends[found] = start, end
             found, start = found + 1, end
-        elif end == len(times) or begins[end]:
+        elif is_last:
             start = end
         else:
             # A later start lasts long enough only if it takes in the point that this one did not.
@@ -38,7 +42,7 @@ def find_stops(
                 a, b, c, start = a - da, b - db, c - dc, start + 1
                 if start < end and _is_near(a, b, c, end - start, next_a, next_b, next_c, reach):
                     break
-    return starts[:found], ends[:found]
+    return starts[:found], ends[:found], undecided
 
 
 @inline

@@ -62,6 +62,23 @@ class Tracks:
     def columns(self, names: Iterable[str], positions: Ints) -> pl.DataFrame:
         return picked(self._kept, names).gather(self.rows[positions])
 
+    def in_last(self, starts: Flags, is_over: Flags) -> Flags:
+        """By position, whether it is in its track's last stretch, and that one's last position
+        does not say that it `is_over`."""
+        ends = np.append(starts, True)[1:]
+        is_open: Flags = (np.append(self.begins, True)[1:] & ~is_over)[ends]
+        return is_open.take(np.cumsum(starts) - 1)
+
+    def parted(self, waits: Flags) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """The kept rows that do not wait, and those that do. `waits` is by position, and a row
+        that has none goes with the one before."""
+        rows = self._kept.gather(self._every_row)
+        flags = pl.repeat(None, rows.height, dtype=pl.Boolean, eager=True)
+        flags = flags.scatter(np.arange(rows.height)[self._placed], waits)
+        filled = pl.col("waits").forward_fill().over(TRACK).fill_null(False)
+        flags = rows.select(TRACK, waits=flags).select(filled).to_series()
+        return rows.filter(~flags), rows.filter(flags)
+
     def flagged(self, name: str) -> Flags:
         """Where a column is true, or was on a row with no position just before."""
         counts = np.cumsum(self._kept[name].to_numpy().take(self._every_row))
