@@ -59,7 +59,8 @@ def test_rows_are_kept_for_those_who_are_started_and_one_that_was_stopped_says_w
         run.workspace.start_item("analytics", "a")
         run.send(van(5))
         assert run.written("a", 2) == [1, 5]
-        assert "Missed 2 row(s) of 'vans'" in run.until("a").warnings[0]
+        (alarm,) = run.until("a", alarms=bool).alarms
+        assert (alarm.trouble, "Missed 2 row(s) of 'vans'" in alarm.cause) == ("rows_dropped", True)
 
 
 def test_rejected_rows_outlast_retain_and_those_past_the_bound_are_counted(tmp_path, monkeypatch):

@@ -44,7 +44,10 @@ class LentStream(LogStream):
     ) -> None:
         """`start` is where the server has placed the analytic, should it have no cursor here."""
         taken = start if cursor is None else resume(name, log, cursor, start)
-        super().__init__(log, taken, reading)
+        kept = taken if cursor is None else max(taken, log.trimmed())
+        # The rows that were past the feed's `retain` while the analytic was stopped.
+        self.missed = kept.rows - taken.rows
+        super().__init__(log, kept, reading)
         self.down_times, self.resend = DownTimes(is_down), resend
 
 

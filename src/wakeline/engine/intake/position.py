@@ -23,6 +23,7 @@ def cursor_at(log: FeedLog, mark: Mark) -> JsonValue:
 
 
 def resume(name: str, log: FeedLog, cursor: JsonValue, otherwise: Mark) -> Mark:
+    """It may lie before the first row that is kept."""
     start = log.trimmed()
     if not (isinstance(cursor, dict) and cursor.get("log") == log.identity):
         logger.warning("The log of '%s' was removed, and with it any rows that waited there.", name)
@@ -33,10 +34,7 @@ def resume(name: str, log: FeedLog, cursor: JsonValue, otherwise: Mark) -> Mark:
         # The log is a restored copy, which has given the same numbers to other rows.
         logger.warning("The log of '%s' is older than this analytic's state.", name)
         mark = log.received_by(mark.received)
-    if (missed := start.rows - mark.rows) > 0:
-        message = "Missed %s row(s) of '%s', which were past its `retain` while this was stopped."
-        logger.warning(message, f"{missed:,}", name)
-    return max(mark, start)
+    return mark
 
 
 def start_anew(name: str, log: FeedLog, feed: ReceivingFeed) -> Mark:

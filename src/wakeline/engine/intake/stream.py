@@ -36,7 +36,9 @@ def open_stream(
     log = FeedLog(log_path(folder, name) if folder else None)
     try:
         taken = (
-            start_anew(name, log, feed) if cursor is None else resume(name, log, cursor, log.start)
+            start_anew(name, log, feed)
+            if cursor is None
+            else max(resume(name, log, cursor, log.start), log.start)
         )
         receiver = Receiver(
             name,

@@ -28,6 +28,7 @@ from wakeline.core.schema import Schema
 from wakeline.engine.gained_fields import GainedFields
 from wakeline.engine.inflow import cursor_note
 from wakeline.engine.intake.lent import LentStream, reading_of
+from wakeline.engine.intake.trouble import LossWatch
 from wakeline.engine.outcome import REJECTED, Counts
 from wakeline.store.checkpoints import Checkpoints, shared_database, state_folder
 from wakeline.store.feed_log import FeedLog
@@ -132,6 +133,7 @@ class _Attendant:
         self._rates = defaultdict[str, Rate](Rate)
         self._running: Running
         self._stop: Event
+        self._losses: list[LossWatch] = []
 
     def saving(self, passed: Mapping[str, pl.DataFrame], schemas: Mapping[str, Schema]) -> None:
         self._recorder.record(passed, schemas)
@@ -141,6 +143,11 @@ class _Attendant:
 
     def attend(self, running: Running, stop: Event, stack: ExitStack) -> None:
         self._running, self._stop = running, stop
+        for name, stream in self._streams.items():
+            if stream.missed:
+                cause = f"Missed {stream.missed:,} row(s) of '{name}', which were past its `retain`"
+                self._losses.append(LossWatch(running.alarms, name))
+                self._losses[-1].report(f"{cause} while this was stopped.")
         self._link.hand_orders_to(self._obey)
         self.report()
         done = Event()
@@ -151,6 +158,8 @@ class _Attendant:
 
     def report(self) -> None:
         running, mask = self._running, self._definition.variables.mask
+        for loss in self._losses:
+            loss.review()
         counts, outputs = running.live.totals, {}
         for name, health in running.outbox.health.items():
             rows = counts.by_output[name]
