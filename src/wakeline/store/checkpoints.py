@@ -105,14 +105,6 @@ class Checkpoints(KeepsNotes):
                 blob = to_blob(moved(from_blob(blob)))
                 run(f"UPDATE {table} SET arrow = ? WHERE number = ?", blob, number)
 
-    def drop_keys(self, but: list[str]) -> None:
-        """Forget the keys of every step but these."""
-        before = self.note("steps with keys")
-        for name in before if isinstance(before, list) else ():
-            if name not in but:
-                self.database.run("DELETE FROM keys WHERE name = ?", name)
-        self.set_note("steps with keys", list(but))
-
 
 def saved_tables(database: Database, name: str) -> Iterator[pl.DataFrame]:
     """The tables of state under a name, newest first."""
