@@ -156,3 +156,30 @@ def test_two_analytics_may_not_write_one_file(tmp_path):
         eventually(lambda: len(lines(data / "log.jsonl")) == 2, "the second row")
         write_items(folder, analytics={"original": copying("elsewhere")})
         until(server, "copy")
+
+
+def test_an_analytic_that_runs_but_can_give_no_alert_raises_an_alarm(tmp_path):
+    def alarms(name):
+        return {each["trouble"]: each["cause"] for each in status(server, name)["alarms"]}
+
+    folder = tmp_path / "fleet"
+    step = {"tool": "python", "from": "vans", "function": "own:check"}
+    analytics = {
+        "watch": visiting("watch"),
+        "own": {"steps": {"check": step}, **copying("own", "check")},
+    }
+    write_items(folder, feeds={"vans": VANS}, sources={"zones": DEPOT}, analytics=analytics)
+    code = "def check(rows):\n    assert not (rows['n'] > 1).any(), 'too high'\n    return rows\n"
+    (folder / "analytics" / "own.py").write_text(code)
+    with served(folder) as server:
+        server.client.post("/ingest/vans", json=[van(1, INSIDE)])
+        eventually(lambda: lines(folder / "data/own.jsonl") and lines(folder / "data/watch.jsonl"))
+        server.client.post("/ingest/vans", json=[van(n) for n in range(2, 12)])
+        assert "too high" in eventually(lambda: alarms("own").get("step_failing"))
+        server.client.post("/ingest/vans", json=[van(0)])
+        eventually(lambda: not alarms("own"), "the alarm's end")
+
+        write_items(folder, feeds={"vans": {**VANS, "track": "vehicle"}})
+        eventually(lambda: "old settings" in alarms("watch").get("analytic_down", ""), "the alarm")
+        server.client.post("/api/analytics/watch/start?fresh=true")
+        eventually(lambda: not alarms("watch"), "the alarm's end")

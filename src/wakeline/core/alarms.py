@@ -20,6 +20,7 @@ Trouble = Literal[
     "refresh_failed",
     "fences_unusable",
     "many_tracks",
+    "step_failing",
     "output_stuck",
     "recipient_stuck",
     "rows_refused",

@@ -28,7 +28,7 @@ from wakeline.engine.ahead import ahead
 from wakeline.engine.first_seen import FirstSeen
 from wakeline.engine.graph import Graph
 from wakeline.engine.holding import Holder
-from wakeline.engine.isolation import apply_isolating
+from wakeline.engine.isolation import Failures, apply_isolating
 from wakeline.engine.outages import NO_DOWNTIME, Downtime, Listeners
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.stages import step_of
@@ -69,6 +69,7 @@ class Flow:
         self.holders: dict[str, Holder] = {}
         self.key_sets: dict[str, FirstSeen] = {}
         self.rows_taken = rows_taken
+        self._failures = Failures()
         for name, step in graph.steps.items():
             schema = graph.schemas[step.inputs[0]]
             for operator in step.operators:
@@ -78,11 +79,12 @@ class Flow:
 
     @property
     def troubles(self) -> Troubles:
-        return {
+        growing: Troubles = {
             ("many_tracks", name.partition("/")[0]): cause
             for name, follower in self.followers.items()
             if (cause := follower.growth_trouble())
         }
+        return {**growing, **self._failures.troubles}
 
     def listeners(self) -> Listeners:
         graph, found = self.graph, {}
@@ -216,6 +218,7 @@ class Flow:
                 return self.followers[name].step(rows, clock, batch.outcome)
             passed, rejects = apply_isolating(operator, rows, gives_up=not self._database)
             batch.outcome.set_aside(step_of(step), rejects)
+            self._failures.note(step_of(step), id(operator), rows.height, rejects)
             return passed
 
         boards = [self._changes(step, each, now, batch) for each in operator.followings]

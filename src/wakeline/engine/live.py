@@ -31,6 +31,7 @@ STEP_TROUBLES: tuple[Trouble, ...] = (
     "field_missing",
     "field_unfit",
     "many_tracks",
+    "step_failing",
     "fences_unusable",
 )
 

@@ -160,6 +160,9 @@ class Watch:
     def _why_down(self, version: Version | None, now: float) -> str | None:
         keeper, live = self.keeper, self.keeper.live
         if live and live.started:
+            if keeper.latest and keeper.latest.problem and (feed := self._misread(live.version)):
+                cause = f"An earlier version runs, with the old settings of the feed '{feed}'."
+                return f"{cause} {keeper.latest.problem}"
             idle_s = live.process.idle_s
             return (
                 f"It hangs: no step has ended for {idle_s:.0f} s." if idle_s > PATIENCE_S else None
@@ -171,6 +174,14 @@ class Watch:
         if now - self._worked_at > PATIENCE_S:
             said = version.problem or (keeper.trial and keeper.trial.process.last_warning) or ""
             return f"It has not started in {PATIENCE_S:.0f} s. {said}".strip()
+        return None
+
+    def _misread(self, version: Version) -> str | None:
+        """A feed that logs its rows in another form than this version reads."""
+        for name, key in version.hosted.items():
+            feed = self._feeds.hosted.get(key)
+            if feed and feed.reads_otherwise(version.definition.feeds[name]):
+                return name
         return None
 
     def _of_runs(self, version: Version) -> Causes:
