@@ -16,6 +16,8 @@ from wakeline.server.app import application
 from wakeline.workspace.editing.bounds import IS_TRIAL
 from wakeline.workspace.workspace import Workspace
 
+_LOOK_EVERY_S = 0.5
+
 
 def where_the_token_is(url: str, workspace: Workspace) -> str:
     return f"Serving {workspace.root} at {url}\nThe token is in {workspace.secrets.token_hint}."
@@ -40,7 +42,9 @@ def serve(
             print(greeting(url_of(host, sock), workspace), file=sys.stderr, flush=True)
             if opening:
                 opening(workspace, stop)
-            stop.wait()
+            # A signal may reach another thread, and its handler then waits for this one to run.
+            while not stop.wait(_LOOK_EVERY_S):
+                pass
 
 
 class _Log(logging.Handler):
