@@ -37,7 +37,7 @@ def test_accents_give_the_same_visit_however_they_are_spelled():
 def test_ids_that_never_return_raise_an_alarm_and_a_large_fleet_does_not(tmp_path):
     number = pl.int_range(300_000)
     # Half an hour of rows, and then a few that keep the replay going.
-    second = pl.when(number < 299_000).then(number * 0.006).otherwise((number - 298_000) * 2)
+    second = pl.when(number < 299_000).then(number * 0.006).otherwise((number - 298_950) * 40)
     rows = pl.select(
         session=number,
         vehicle=number % 140_000,

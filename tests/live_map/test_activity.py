@@ -31,7 +31,7 @@ class Recorded(Live):
         def with_recorder(run, after=0):
             if run._live:
                 run._live.save_clock()
-            run._live, self.store = None, run.store
+            run._live = None
             self._recorder = Recorder(run.store.database, run.plan.definition)
             restart(run, after)
 

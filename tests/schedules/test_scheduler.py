@@ -120,3 +120,11 @@ def test_a_run_that_cannot_start_has_failed(server):
 
     run = Scheduler(server.history, launch, lambda: server.now).run_now("job", at=0)
     assert (run.state, run.problem.message, run.is_rerun) == ("failed", "No room.", True)
+
+
+def test_a_clock_that_is_set_far_back_stalls_no_schedule(server):
+    server.scheduler.set("job", EVERY_5_MIN)
+    for seconds in (300, -3600, 300):
+        server.wait(seconds)
+        server.scheduler.finished("job", None, None)
+    assert minutes(server) == [5, -50]

@@ -9,17 +9,18 @@ from typing import NamedTuple
 
 from wakeline.analytic.defining.timing import schedule_in
 from wakeline.analytic.defining.yaml_file import YamlFile
-from wakeline.core.clock import SMALL_STEP
 from wakeline.core.errors import WakelineError
 from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import SECOND, to_datetime, to_instant, wall_time
+from wakeline.core.units import MINUTE, SECOND, to_datetime, to_instant, wall_time
 from wakeline.workspace.errors import ConflictError
 from wakeline.workspace.keeping.runs import CUT_OFF, RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem
 
 _RUNS_JUDGED = 5
+# After a step back of up to this, a schedule waits, so that no run is repeated.
+_STEP_WAITED_OUT = 10 * MINUTE
 _BY_HAND = "A user started it."
 
 
@@ -105,8 +106,8 @@ class Scheduler:
         return overruns(self._history, name, schedule, self._clock()) if schedule else []
 
     def _is_ahead(self, time: int) -> bool:
-        """Whether the clock has taken a step back since then."""
-        return time > self._clock() + SMALL_STEP
+        """Whether the clock has taken a long step back since then."""
+        return time > self._clock() + _STEP_WAITED_OUT
 
     def _cut_off(self, run: Run) -> None:
         """One that was due is due again."""
