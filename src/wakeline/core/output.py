@@ -189,6 +189,9 @@ class Output(Component, ABC):
         """Refuse settings that cannot work, without touching the destination."""
         self.sent_schema(schema)
 
+    def check_without_fields(self) -> None:
+        """In place of `check`, while the rows' fields are not known."""
+
     def sent_schema(self, schema: Schema) -> Schema:
         """The schema that the appender gets. Refuses a field that EVENT_ID would overwrite."""
         numbered = schema.with_columns({SEQUENCE: pl.Int64()})

@@ -21,6 +21,8 @@ REJECTS = pl.Schema(
     }
 )
 _NO_REJECTS = pl.DataFrame(schema=REJECTS)
+# The place of a record that was handed back to its feed.
+SENT_AGAIN = "sent again"
 
 
 class Dropped(NamedTuple):
@@ -45,6 +47,13 @@ def no_rejects() -> pl.DataFrame:
 
 def all_rejects(parts: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat([no_rejects(), *parts])
+
+
+def count_dropped(rejects: pl.DataFrame) -> int:
+    """A row counts once, however often it is sent again and fails."""
+    if rejects.is_empty():
+        return 0
+    return int((rejects["dropped"] & rejects["place"].cast(pl.String).ne_missing(SENT_AGAIN)).sum())
 
 
 def without_records(rejects: pl.DataFrame) -> pl.DataFrame:

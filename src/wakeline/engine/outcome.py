@@ -8,7 +8,7 @@ import polars as pl
 
 from wakeline.core.columns import X
 from wakeline.core.connector import Table
-from wakeline.core.rejects import REJECTS
+from wakeline.core.rejects import REJECTS, count_dropped
 from wakeline.core.schema import Schema
 from wakeline.core.units import NEVER
 
@@ -33,7 +33,7 @@ class Outcome:
 
     @property
     def dropped(self) -> int:
-        return sum(int(rejects["dropped"].sum()) for rejects in self.rejects)
+        return sum(map(count_dropped, self.rejects))
 
     @property
     def late_rows(self) -> int:

@@ -12,6 +12,7 @@ from urllib.parse import quote
 import polars as pl
 
 from wakeline.core.clock import SMALL_STEP, wall_time
+from wakeline.core.rejects import count_dropped
 from wakeline.core.units import NEVER
 from wakeline.store import schemas
 from wakeline.store.database import PAGE_BYTES, Database, from_blob, to_blobs
@@ -79,7 +80,7 @@ class FeedLog(KeepsNotes):
     @contextmanager
     def appending(self, frames: Sequence[tuple[str, pl.DataFrame]], at: int) -> Iterator[None]:
         """Add labelled frames, in one commit with whatever else is changed inside."""
-        rejected = sum(int(frame["dropped"].sum()) for label, frame in frames if label == REJECTED)
+        rejected = sum(count_dropped(frame) for label, frame in frames if label == REJECTED)
         entries = [
             (0 if label in (REJECTED, GONE) else part.height, label, blob)
             for label, frame in frames

@@ -5,25 +5,40 @@ from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.columns import HIDDEN, TIME, TRACK
 from wakeline.core.connector import Table
 from wakeline.core.rejects import reject
+from wakeline.core.units import HOUR, MINUTE
 from wakeline.engine.early_rows import TOO_EARLY, too_early
 from wakeline.engine.intake.decoding import number_in
+from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.records import GEOMETRY, NUMBER, Records
 
+_REASON = f"{HIDDEN}reason"
 
-def judged(table: Table, records: Records, received: int, max_future: int | None) -> Table:
+
+def judged(
+    table: Table,
+    records: Records,
+    received: int,
+    max_future: int | None,
+    watch: KeyWatch | None = None,
+) -> Table:
     """The table of some records, which are numbered from 0, less the rows dated too far ahead."""
-    rows, rejects = table.rows, table.rejects
+    rows, rejects, ahead = table.rows, table.rejects, None
     if (is_early := too_early(rows, received, max_future)) is not None:
         dropped = number_in(rejects.filter("dropped")["place"])
         early = records.frame.remove(pl.col(NUMBER).is_in(dropped.implode())).filter(is_early)
         rejects = rejects.filter(~number_in(rejects["place"]).is_in(early[NUMBER].implode()))
         place = pl.format(f"{records.unit} {{}}", NUMBER)
+        ahead = rows.filter(is_early).select(track=TRACK, reason=_why(pl.col(TIME) - received))
+        early = early.with_columns(ahead["reason"].alias(_REASON))
         rows, rejects = (
             rows.filter(~is_early),
-            pl.concat([rejects, reject(early, TOO_EARLY, place)]),
+            pl.concat([rejects, reject(early, pl.col(_REASON), place)]),
         )
+    if watch and TRACK in rows:
+        watch.saw_times(rows[TRACK], ahead, received)
     if rejects.height and GEOMETRY in records.frame:
         rejects = _as_features(rejects, records)
     return table if rejects is table.rejects else replace(table, rows=rows, rejects=rejects)
@@ -38,7 +53,29 @@ def all_rejected(records: Records, reason: str) -> pl.DataFrame:
 
 
 def count_early(rejects: pl.DataFrame | None) -> int:
-    return 0 if rejects is None else int((rejects["reason"] == TOO_EARLY).sum())
+    return 0 if rejects is None else int(rejects["reason"].str.starts_with(TOO_EARLY).sum())
+
+
+def lasting(reason: pl.Expr) -> pl.Expr:
+    """A reason, less what changes as time passes."""
+    return pl.when(reason.str.starts_with(TOO_EARLY)).then(pl.lit(TOO_EARLY)).otherwise(reason)
+
+
+def _why(ahead: pl.Expr) -> pl.Expr:
+    """In round figures, since a run logs one row for each reason."""
+
+    def counted(unit: int, name: str) -> pl.Expr:
+        return pl.format(f"{{}} {name}", ((ahead + unit // 2) // unit).clip(1))
+
+    span = (
+        pl.when(ahead < 50 * MINUTE)
+        .then(counted(MINUTE, "min"))
+        .when(ahead < 48 * HOUR)
+        .then(counted(HOUR, "h"))
+        .otherwise(counted(24 * HOUR, "days"))
+    )
+    hint = "Check the feed's `time_zone`, and the sender's clock."
+    return pl.format(f"{TOO_EARLY} It is about {{}} ahead. {hint}", span)
 
 
 def _as_features(rejects: pl.DataFrame, records: Records) -> pl.DataFrame:

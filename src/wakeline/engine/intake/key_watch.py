@@ -1,11 +1,17 @@
-"""Notices that a feed's records have stopped having their key fields."""
+"""Notices that a feed's records have stopped having key fields that can be used."""
 
 from collections.abc import Set
 
+import polars as pl
+
 from wakeline.core.schema import Schema
+from wakeline.core.units import MINUTE
 
 # A record with no key field at all may be a greeting or a heartbeat, unless nothing else comes.
 _MOST_STRANGERS = 10
+_MOST_TRACKS_AHEAD = 1_000
+_AHEAD_UNTIL = 10 * MINUTE
+_UNREADABLE = "Their key fields are empty, or cannot be read."
 
 
 class KeyWatch:
@@ -14,6 +20,32 @@ class KeyWatch:
         self.trouble = ""
         self._strangers = 0
         self._has_lost_position = False
+        # Why the latest records that had their key fields gave no row.
+        self._reason = _UNREADABLE
+        # By track: how many rows in a row were dated too far ahead, when the last was, and why.
+        self._ahead: dict[str, tuple[int, int, str]] = {}
+
+    @property
+    def track_trouble(self) -> str:
+        """Unlike `trouble`, it leaves the other tracks' rows and timers as they are."""
+        for track, (count, _, reason) in self._ahead.items():
+            if count >= _MOST_STRANGERS:
+                return f"The rows of the track {track!r:.60} are rejected. {reason}"
+        return ""
+
+    def saw_times(self, timely: pl.Series, early: pl.DataFrame | None, received: int) -> None:
+        """Before `saw`: the tracks of rows that passed, and `track` and `reason` of the others."""
+        self._reason = _UNREADABLE if early is None else early["reason"][-1]
+        if early is None and not self._ahead:
+            return
+        ahead = {t: each for t, each in self._ahead.items() if received - each[1] < _AHEAD_UNTIL}
+        if early is not None:
+            tracks = early.group_by("track", maintain_order=True).agg(pl.len(), pl.last("reason"))
+            for track, count, reason in tracks.head(_MOST_TRACKS_AHEAD).iter_rows():
+                if track in ahead or len(ahead) < _MOST_TRACKS_AHEAD:
+                    ahead[track] = count + ahead.get(track, (0,))[0], received, reason
+        mended = set(timely.filter(timely.is_in(list(ahead))).unique()) if ahead else set()
+        self._ahead = {track: each for track, each in ahead.items() if track not in mended}
 
     def saw(
         self, fields: Set[str], records: int, rows: int, before: Schema | None, after: Schema
@@ -37,7 +69,7 @@ class KeyWatch:
         elif rows:
             self.trouble, self._strangers = "", 0
         else:
-            self.saw_strangers(records, "Their key fields are empty, or cannot be read.")
+            self.saw_strangers(records, self._reason)
 
     def saw_strangers(self, count: int, reason: str) -> None:
         self._strangers += count

@@ -7,6 +7,7 @@ import polars as pl
 
 from wakeline.core.columns import ID, RECEIVED, TRACK
 from wakeline.core.schema import Schema, conform
+from wakeline.engine.intake.judging import lasting
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,12 @@ def new_rejects(
     """Those that the previous reply did not have, and what the next is compared with."""
     if rejects is None:
         return None, None
-    remembered = rejects.select("record", "reason")
+    compared = [pl.col("record"), lasting(pl.col("reason")).alias("reason")]
+    remembered = rejects.select(compared)
     if previous is not None:
-        rejects = rejects.join(previous, previous.columns, "anti", maintain_order="left")
+        numbered = remembered.with_row_index()
+        new = numbered.join(previous, previous.columns, "anti", maintain_order="left")
+        rejects = rejects[new["index"]]
     return rejects, remembered
 
 
@@ -57,6 +61,9 @@ def compare(
     a reply ends nothing, and makes nothing forgotten."""
     identity = next((name for name in (ID, TRACK) if name in schema.columns), None)
     compared = list(schema.columns) if schema.keys.time else [identity] if identity else []
+    if schema.keys.time:
+        # Pages may overlap.
+        rows = rows.unique(compared, keep="first", maintain_order=True)
     remembered = rows.select(compared)
     if previous is None or not compared:
         return Changes(rows, None, remembered)

@@ -1,6 +1,7 @@
 """Writes what several senders have put, in one commit, and counts the rows of each."""
 
 from collections.abc import Mapping, Sequence, Set
+from copy import copy
 from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
@@ -12,6 +13,7 @@ from pydantic import JsonValue
 from wakeline.core.columns import TRACK
 from wakeline.core.frames import without
 from wakeline.core.receiving import Receipt, ReceivingFeed
+from wakeline.core.rejects import SENT_AGAIN
 from wakeline.core.schema import Key, Schema
 from wakeline.engine.intake import replies
 from wakeline.engine.intake.decoding import SENDER, Message, refused
@@ -55,7 +57,12 @@ class LogWriter:
 
     @property
     def key_trouble(self) -> str:
-        return self._reader.key_fields.trouble
+        return self._reader.key_fields.trouble or self._reader.key_fields.track_trouble
+
+    @property
+    def is_keyless(self) -> bool:
+        """Whether the trouble is the whole feed's."""
+        return bool(self._reader.key_fields.trouble)
 
     def write(self, puts: Sequence[Put]) -> list[Receipt]:
         """A reply comes alone, and no two puts have the same key."""
@@ -67,6 +74,9 @@ class LogWriter:
             schema, saved = self._reader.schema, self._reader.saved
         entries, reply, reply_rejects = [], self._reply, self._reply_rejects
         rejects = every_reject = pl.concat(haul.rejects) if haul.rejects else None
+        if rejects is not None and (again := [n for n, put in enumerate(puts) if put.is_resent]):
+            place = pl.when(pl.col(SENDER).is_in(again)).then(pl.lit(SENT_AGAIN)).otherwise("place")
+            rejects = rejects.with_columns(place=place)
         if puts[0].reply:
             rejects, reply_rejects = replies.new_rejects(rejects, reply_rejects)
         if schema and rows is not None:
@@ -126,7 +136,14 @@ class LogWriter:
             for sender, put in enumerate(puts)
             for data in (() if put.refusal else put.messages)
         ]
-        haul = self._reader.read(messages, received)
+        watch = self._reader.key_fields
+        if all(put.is_resent for put in puts):
+            # Old records say nothing of what the sender sends now.
+            self._reader.key_fields = copy(watch)
+        try:
+            haul = self._reader.read(messages, received)
+        finally:
+            self._reader.key_fields = watch
         for sender, put in enumerate(puts):
             if put.refusal:
                 haul.rejects += [refused(Message(sender, m), put.refusal) for m in put.messages]
