@@ -190,7 +190,10 @@ class Workspace:
                 raise ConflictError(f"The analytic is not valid. {keeper.file_problem}")
             if keeper.latest.definition.is_live or keeper.live:
                 raise ConflictError("A live analytic has no runs.", hint="Start it instead.")
-            return self._supervisor.scheduler.run_now(name, at)
+            definition = keeper.latest.definition
+            adds_up = definition.spans and any(e.adds_up for e in definition.outputs.values())
+            periods = definition.schedule if adds_up else None
+            return self._supervisor.scheduler.run_now(name, at, periods)
 
     def schedule_warnings(self, name: str, schedule: Schedule | None) -> list[str]:
         with self._lock:

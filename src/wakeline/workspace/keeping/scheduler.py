@@ -78,12 +78,17 @@ class Scheduler:
             if run.state == "running":
                 self._start(run, time)
 
-    def run_now(self, name: str, at: int | None = None) -> Run:
-        """With `at`, as if it were then."""
+    def run_now(self, name: str, at: int | None = None, periods: Schedule | None = None) -> Run:
+        """With `at`, as if it were then. `periods` is the schedule by which its outputs add up."""
         if name in self._running:
             raise ConflictError(f"'{name}' is running already.")
         time = self._clock() if at is None else at
-        run = self._new_run(name, time, _BY_HAND, is_rerun=at is not None)
+        cause = _BY_HAND
+        if periods and at is None:
+            cause += (
+                f" For outputs that add up, it stands for the run of {iso(periods.latest(time))}."
+            )
+        run = self._new_run(name, time, cause, is_rerun=at is not None)
         return self._start(self._history.add(run), time)
 
     def finished(self, name: str, counts: CountsStatus | None, problem: Problem | None) -> None:
@@ -114,7 +119,7 @@ class Scheduler:
         problem = Problem(message=CUT_OFF)
         with self._history.transaction():
             self._history.update(run.model_copy(update={"state": "failed", "problem": problem}))
-            if run.cause != _BY_HAND:
+            if not (run.cause or "").startswith(_BY_HAND):
                 self._history.step_back(run.analytic, to_instant(run.scheduled))
 
     def _due(self, name: str, first: int, last: int) -> Run:
