@@ -83,6 +83,10 @@ class Live:
     def store(self):
         return self._rehearsal.store
 
+    @property
+    def troubles(self):
+        return self._rehearsal._live.troubles
+
     def saved(self, name):
         return self.store.state(name)
 

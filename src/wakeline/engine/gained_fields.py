@@ -10,8 +10,9 @@ import polars as pl
 from wakeline.core.alarms import Troubles
 from wakeline.core.conversions import noting_conversions
 from wakeline.core.errors import ConfigError, NoSuchFieldError
-from wakeline.core.schema import Schema
+from wakeline.core.schema import KeyFields, Schema
 from wakeline.engine.graph import Graph
+from wakeline.engine.respelled_fields import RespelledFields
 from wakeline.engine.unfit_values import UnfitValues
 
 log = logging.getLogger(__name__)
@@ -29,15 +30,17 @@ class GainedFields:
         self._awaited: dict[str, list[str]] = self.saved["awaited"]
         self._missing: Troubles = {}
         self._unfit = UnfitValues()
+        self._respelled = RespelledFields()
         self._built_for: Mapping[str, Schema] | None = None
 
     @property
     def troubles(self) -> Troubles:
-        return {**self._missing, **self._unfit.troubles}
+        return {**self._respelled.troubles, **self._missing, **self._unfit.troubles}
 
     def see(self, passed: Mapping[str, pl.DataFrame]) -> None:
         """The rows that have just left each input and step."""
         self._unfit.see(passed)
+        self._respelled.see(passed)
 
     def schemas(self, sent: Mapping[str, Schema]) -> dict[str, Schema]:
         schemas = {}
@@ -72,6 +75,10 @@ class GainedFields:
         # The same fields may get a graph that was built earlier, which notes nothing.
         if noted or sent != self._built_for:
             self._unfit.follow(graph, noted)
+        if sent != self._built_for:
+            self._respelled.follow(graph, make, self.schemas(sent))
+        for feed in sent.keys() & before.keys():
+            _warn_of_new_keys(feed, before[feed].keys, sent[feed].keys)
         self._built_for = dict(sent)
         self._seen |= {feed: list(schema.fields) for feed, schema in sent.items()}
         return graph
@@ -153,3 +160,11 @@ class GainedFields:
             new += "_"
         renamed[name] = new
         log.warning("The new field '%s' of '%s' goes by '%s'. %s", name, feed, new, error.message)
+
+
+def _warn_of_new_keys(feed: str, before: KeyFields, now: KeyFields) -> None:
+    for key, old, new in (("track", before.track, now.track), ("time", before.time, now.time)):
+        if new and old != new and (old or key == "time"):
+            earlier = f"'{', '.join(old)}'" if old else "the time of receipt"
+            message = "The %s of '%s' is now '%s'. Its earlier rows went by %s. Set `%s` to choose."
+            log.warning(message, key, feed, ", ".join(new), earlier, key)

@@ -1,14 +1,17 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import polars as pl
 from pydantic import Field
 
-from wakeline.core.columns import FEED, ID, TIME, TRACK
+from wakeline.core.columns import FEED, ID, INSTANT, TIME, TRACK
 from wakeline.core.errors import ConfigError
-from wakeline.core.operators import MergeOperator, Operator
+from wakeline.core.frames import with_series
+from wakeline.core.operators import MergeOperator, Operator, RowOperator
 from wakeline.core.schema import KeyFields, Schema, common_type, type_name
 from wakeline.core.tool import Context, Tool
+
+_KEYS = {"track": (TRACK, pl.String()), "time": (TIME, INSTANT)}
 
 
 class Merge(Tool):
@@ -16,6 +19,8 @@ class Merge(Tool):
 
     A field that an input lacks is null on its rows. Rows with the same track id are one track,
     whichever input they came from. A field whose type differs gets one that holds all its values.
+    Where the inputs' track or time fields have different names, the first input's is filled in
+    on the rows of the others.
 
     ```yaml
     fleet: {tool: merge, from: [vans, trucks]}
@@ -56,8 +61,33 @@ class Merge(Tool):
         )
         derived = differing.union(*(schema.derived for schema in schemas))
         mixed = differing.union(*(schema.mixed for schema in schemas))
-        merged = Schema(columns, KeyFields(**shared), computed, derived, mixed)
-        return [MergeOperator(merged.without(partial))]
+        merged = Schema(columns, KeyFields(**shared), computed, derived, mixed).without(partial)
+        shown = {
+            key: name
+            for key in _KEYS
+            if key not in shared and (name := _showing(key, schemas, merged))
+        }
+        if not shown:
+            return [MergeOperator(merged)]
+
+        def fill(rows: pl.DataFrame) -> pl.DataFrame:
+            keys = ((name, *_KEYS[key]) for key, name in shown.items())
+            return with_series(rows, *(rows[of].cast(kind).alias(n) for n, of, kind in keys))
+
+        track, time = ((shown[key],) if key in shown else shared.get(key, ()) for key in _KEYS)
+        filled = replace(merged, keys=replace(merged.keys, track=track, time=time))
+        return [MergeOperator(merged), RowOperator(filled, fill)]
+
+
+def _showing(key: str, inputs: Sequence[Schema], merged: Schema) -> str | None:
+    """The first input's field for a key, unless another input has other values in it."""
+    hidden, kind = _KEYS[key]
+    for names in (getattr(each.keys, key) for each in inputs):
+        if hidden in merged.columns and len(names) == 1 and merged.columns.get(names[0]) == kind:
+            having = (each for each in inputs if each.columns.get(names[0], pl.Null) != pl.Null)
+            if all(getattr(each.keys, key) == names for each in having):
+                return str(names[0])
+    return None
 
 
 def _common_type(name: str, inputs: Mapping[str, Schema]) -> pl.DataType:

@@ -21,7 +21,8 @@ from wakeline.engine.intake.judging import count_early, judged
 from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.decoders import from_rows
 from wakeline.formats.decoders.tabulate import knowing
-from wakeline.formats.records import NUMBER
+from wakeline.formats.encoders.mixed import unquoted
+from wakeline.formats.records import JSON_FORMATS, NUMBER
 from wakeline.formats.rows import FeedReader
 
 # A panic in Polars is no Exception, and one message must not end its feed.
@@ -44,6 +45,7 @@ class MessageReader:
     def __init__(self, options: InputOptions, needs: Set[Key], saved: JsonValue) -> None:
         self._options, self._needs = options, needs
         self._reader = FeedReader(options, needs, saved)
+        self._reader.expects_time = True
         self.key_fields = KeyWatch()
 
     @property
@@ -85,7 +87,9 @@ class MessageReader:
         def unsettle() -> None:
             """Records that gave no row must not settle the schema."""
             if before is None:
+                expects_time = self._reader.expects_time
                 self._reader = FeedReader(self._options, self._needs, saved)
+                self._reader.expects_time = expects_time
 
         try:
             rows, rejects = self._typed(part, received)
@@ -138,6 +142,8 @@ class MessageReader:
         at = decoding.number_in(table.rejects["place"])
         places = f"{records.unit} " + records.frame[NUMBER].gather(at).cast(pl.String)
         rejects = table.rejects.with_columns(senders.gather(at), place=places)
+        if records.derived.get("format", self._options.format) in (None, *JSON_FORMATS):
+            rejects = rejects.with_columns(unquoted(rejects["record"], records.untyped))
         is_dropped = indexes.is_in(at.filter(table.rejects["dropped"]).implode())
         return table.rows.hstack([senders.filter(~is_dropped)]), rejects
 

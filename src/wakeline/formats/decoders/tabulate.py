@@ -136,7 +136,19 @@ def _columns(
     # Where a joined name meets a field's own, the field keeps it.
     by_depth = sorted(range(len(leaves)), key=lambda index: leaves[index].depth)
     names = dict(zip(by_depth, unique_names(leaves[n].name for n in by_depth), strict=True))
+    if ledger.payload.is_message:
+        leaves = list(map(_without_point_zero, leaves))
     return [_typed(names[index], leaf.values, leaf.kinds) for index, leaf in enumerate(leaves)]
+
+
+def _without_point_zero(leaf: _Leaf) -> _Leaf:
+    """Among text, the number 2.0 becomes `2`, so that a feed can tell it from the text `2.0`."""
+    if not {str, float} <= leaf.kinds:
+        return leaf
+    whole = (
+        int(v) if type(v) is float and v % 1 == 0 and abs(v) < 1e15 else v for v in leaf.values
+    )
+    return leaf._replace(values=list(whole))
 
 
 class _Flattening:

@@ -49,6 +49,14 @@ def objects(fields: pl.DataFrame, spelled: Set[str]) -> pl.Series:
     return parts.select("{" + pl.concat_str(pl.all(), separator=",") + "}").to_series()
 
 
+def unquoted(records: pl.Series, mixed: Set[str]) -> pl.Series:
+    """Rows as JSON, with numbers and truth values bare again in fields that made them text."""
+    if not mixed:
+        return records
+    names = "|".join(pl.escape_regex(orjson.dumps(name).decode()) for name in sorted(mixed))
+    return records.str.replace_all(f'([{{,](?:{names}):)"{_BARE[1:-1]}"', "${1}${2}")
+
+
 def _among(fields: pl.DataFrame, schema: Schema) -> list[str]:
     return [name for name in schema.mixed if name in fields] if fields.height else []
 

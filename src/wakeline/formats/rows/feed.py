@@ -16,10 +16,12 @@ from wakeline.formats.decoders import decode, from_rows
 from wakeline.formats.records import NUMBER, Records
 from wakeline.formats.rows import saving
 from wakeline.formats.rows.batch import Batch
+from wakeline.formats.rows.better_keys import better_keys, is_unset_clock
 from wakeline.formats.rows.fields import Fields
+from wakeline.formats.rows.guess.time import is_clearly_time
 from wakeline.formats.rows.keys import check_names, derive_keys, given_keys, named_fields
-from wakeline.formats.rows.layout import Layout
-from wakeline.formats.rows.series import written
+from wakeline.formats.rows.layout import NO_TYPE, Layout
+from wakeline.formats.rows.series import says_nothing, written
 from wakeline.formats.rows.shapes import has_heights
 from wakeline.formats.rows.table import assemble
 from wakeline.formats.rows.values import TYPES, to_text
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 
 _NOTHING = Records(pl.DataFrame(schema={NUMBER: pl.Int64}))
 _WITH_GEOMETRY = ("geojson", "esrijson", "shapefile", "geopackage")
+# After this many, a feed's keys give way only to a field whose name leaves no doubt.
+_FIRST_ROWS = 100
 
 
 class FeedReader:
@@ -40,8 +44,9 @@ class FeedReader:
         self.schema: Schema | None = None
         self._options = options
         self._needs = needs
-        # Whether the keys were derived from a message with no position, such as a greeting.
-        self._is_tentative = False
+        # For a caller who starts anew after a first row that is rejected.
+        self.expects_time = False
+        self._rows_read = 0
         self._layout = Layout(options, given_keys(options), live=True)
         self._layout.has_geometry = options.format in _WITH_GEOMETRY
         # Wrong settings are refused now, not when a row needs them.
@@ -72,11 +77,15 @@ class FeedReader:
         if self.schema is None:
             if batch.height == 0:
                 return None
+            self._expect_time(batch)
             self._settle_by_rows(batch)
-            self._is_tentative = not _has_position(batch, self._layout.keys)
+            self._layout.is_tentative = not _has_position(batch, self._layout.keys)
+            self._layout.is_young = True
             batch = self._batch(records, live=False)
-        elif self._is_tentative and not batch.columns.keys() <= self._layout.types.keys():
-            self._reconsider_keys(self._batch(records))
+        else:
+            self._reconsider_keys(records, batch, received)
+            self._rows_read += batch.height
+            self._layout.is_young &= self._rows_read < _FIRST_ROWS
         self._layout.has_geometry |= batch.has_geometry
         fields = Fields(batch, self._layout, received)
         table = self._table(fields, received)
@@ -112,7 +121,9 @@ class FeedReader:
         layout = self._layout
         own = layout.types.keys() - layout.required_types().keys()
         floats = {name for name in own if layout.types[name] == "float"}
-        derived, mixed = frozenset(own & layout.derived), frozenset(own & layout.mixed | floats)
+        untyped = {name for name in own if layout.types[name] == NO_TYPE}
+        derived = frozenset(own & layout.derived | untyped)
+        mixed = frozenset(own & layout.mixed | floats)
         return replace(schema, derived=derived, mixed=mixed)
 
     def _settle_by_rows(self, batch: Batch) -> None:
@@ -132,7 +143,7 @@ class FeedReader:
         layout = self._layout
         batch = Batch([_NOTHING], self._options)
         types = layout.types | layout.given_types
-        batch.columns = {name: pl.Series(name, dtype=TYPES[kind]) for name, kind in types.items()}
+        batch.columns = {n: pl.Series(n, dtype=TYPES.get(k, pl.Null)) for n, k in types.items()}
         try:
             # Keys that were left out before a restart stay so, unless a step now needs them.
             self._settle(batch, only_needed=bool(layout.types))
@@ -161,44 +172,69 @@ class FeedReader:
         if not only_needed:
             layout.announce()
 
-    def _reconsider_keys(self, batch: Batch) -> None:
-        """The first message that has a position shows the keys, where no field must change type."""
-        layout, options = self._layout, self._options
+    def _new_fields(self, batch: Batch) -> list[str]:
+        types = self._layout.types
+        return [name for name in batch.columns if types.get(name, NO_TYPE) == NO_TYPE]
+
+    def _reconsider_keys(self, records: Records, batch: Batch, received: int) -> None:
+        """Keys that were derived for want of better change, where no field must change type."""
+        layout = self._layout
+        if not (new := [name for name in self._new_fields(batch) if batch.columns[name].count()]):
+            return
+        keys = self._keys_with_position(batch) if layout.is_tentative else None
+        if keys:
+            layout.is_tentative = False
+        elif _has_position(batch, layout.keys) or layout.is_tentative:
+            keys = better_keys(layout, batch, new, received)
+        if keys is None or keys == layout.keys:
+            return
+        required = replace(layout, keys=keys).required_types()
+        changes = {(layout.types.get(name, NO_TYPE), kind) for name, kind in required.items()}
+        if all(old in (kind, NO_TYPE) or (old, kind) == ("int", "float") for old, kind in changes):
+            layout.keys = keys
+            self._settle_by_rows(self._batch(records))
+
+    def _keys_with_position(self, batch: Batch) -> KeyFields | None:
+        """The first message that has a position shows all keys anew."""
+        options = self._options
         try:
             keys = derive_keys(given_keys(options), batch, options, self._needs, live=True)
         except ConfigError:
-            return
+            return None
         if not _has_position(batch, keys):
-            return
-        self._is_tentative = False
-        keys = replace(keys, track=keys.track or layout.keys.track)
-        required = replace(layout, keys=keys).required_types()
-        changes = {(layout.types.get(name, kind), kind) for name, kind in required.items()}
-        fits = all(old == new or (old, new) == ("int", "float") for old, new in changes)
-        if fits and keys != layout.keys:
-            layout.keys = keys
-            self._settle_by_rows(batch)
+            return None
+        return replace(keys, track=keys.track or self._layout.keys.track)
+
+    def _expect_time(self, batch: Batch) -> None:
+        """A first row whose clock is not set is rejected, as any later one would be. With the
+        time of receipt, it would make its track's next rows late."""
+        layout = self._layout
+        if self.expects_time and batch.height == 1 and "time" in self._needs:
+            unset = [name for name, each in batch.columns.items() if is_unset_clock(layout, each)]
+            if unset and not any(map(is_clearly_time, batch.columns.keys() - set(unset))):
+                layout.keys, self.expects_time = replace(layout.keys, time=(unset[0],)), False
 
     def _gain_fields(self, fields: Fields) -> list[str]:
         """Give each new field a type. One that has had no value yet shows none, and waits."""
         layout, batch = self._layout, fields.batch
-        if batch.columns.keys() <= layout.types.keys():
+        if not (new := self._new_fields(batch)):
             return []
         required, gained = layout.required_types(), []
-        for name in batch.columns:
-            if name in layout.types:
-                continue
+        for name in new:
             if required.get(name) in ("int", "float"):
                 fields.find_mark(name)
-            if name in required or _shows_type(batch, name):
-                layout.types[name] = required.get(name) or _feed_type(fields.derived(name).dtype)
+            if name not in required and not _shows_type(batch, name):
+                continue
+            kind = required.get(name) or _first_type(fields, name)
+            if kind != layout.types.get(name):
+                layout.types[name] = kind
                 gained.append(name)
         return gained
 
     def _report_vanished_keys(self, batch: Batch, table: Table) -> None:
         keys = self._layout.keys
         outcomes: dict[str | None, str] = {}
-        if table.rows.height and not self._is_tentative:
+        if table.rows.height and not self._layout.is_tentative:
             outcomes |= dict.fromkeys((keys.x, keys.y, keys.geometry), "have no position")
         if batch.height:
             outcomes |= dict.fromkeys((*keys.track, *keys.time, keys.id), "are rejected")
@@ -234,9 +270,15 @@ def _has_position(batch: Batch, keys: KeyFields) -> bool:
     return batch.has_geometry or (keys.x or keys.geometry) in batch.columns
 
 
-def _feed_type(kind: pl.DataType) -> str:
-    name = type_name(kind)
-    return name if name in TYPES else "text"
+def _first_type(fields: Fields, name: str) -> str:
+    values = fields.batch.kept(fields.batch.columns[name].to_frame()).to_series().drop_nulls()
+    is_blank = values.dtype == pl.String and says_nothing(values)
+    # A `t` of 0 may as well be a temperature.
+    is_unset = name.lower() not in ("t", "dt") and is_unset_clock(fields.layout, values)
+    if len(values) and (is_blank or is_unset):
+        return NO_TYPE
+    kind = type_name(fields.derived(name).dtype)
+    return kind if kind in TYPES else "text"
 
 
 def _needed(derived: KeyFields, known: KeyFields, needs: Set[Key]) -> KeyFields:

@@ -6,9 +6,10 @@ from functools import cached_property
 import polars as pl
 
 from wakeline.core.schema import type_name
+from wakeline.formats.records import JSON_FORMATS
 from wakeline.formats.rows.batch import Batch
 from wakeline.formats.rows.degrees import in_hemisphere, to_coordinates
-from wakeline.formats.rows.layout import Layout
+from wakeline.formats.rows.layout import NO_TYPE, Layout
 from wakeline.formats.rows.numbers import could_be_grouped, decimal_mark, to_floats
 from wakeline.formats.rows.series import is_blank, is_marker, lost, null_where, sample_of, written
 from wakeline.formats.rows.time_fields import TimeFields
@@ -29,8 +30,6 @@ _IN_WORDS = {
     "bool": "true or false",
     "time": "a time",
 }
-# Programs that read these formats lose the last digits of a long number.
-_JSON = {"json", "geojson", "esrijson"}
 
 
 class Fields:
@@ -44,6 +43,8 @@ class Fields:
 
     def as_type(self, name: str, kind: str) -> pl.Series:
         """A field as a settled type. A value that does not fit is null, and set aside."""
+        if kind == NO_TYPE:
+            return self._untyped(name)
         if name not in self.batch.columns and kind != "time":
             return pl.Series(name, dtype=TYPES[kind]).clear(self.batch.height)
         raw = self.batch.column(name)
@@ -61,6 +62,8 @@ class Fields:
         if may_widen and kind in ("int", "float"):
             codes = unfit_for_float(raw)
             column = column if codes is None else null_where(column, codes)
+            if self._is_quoted(raw):
+                column = null_where(column, to_text(column) != raw)
         elif may_widen and kind == "bool" and raw.dtype != pl.Boolean:
             column = null_where(column, ~is_truth(to_text(raw)))
         if (misfits := lost(raw, column)) is not None:
@@ -68,13 +71,24 @@ class Fields:
                 # Which number `1,234` is, text would not tell either.
                 text = to_text(raw)
                 is_odd = ~is_marker(text)
-                if kind in ("int", "float"):
+                if kind in ("int", "float") and not self._is_quoted(raw):
                     is_odd &= ~(could_be_grouped(text) & text.str.contains(","))
                 is_odd = is_odd.fill_null(False)
                 self.outgrown[name] = misfits & is_odd, column
                 misfits &= ~is_odd
             self._keep_misfits(raw, misfits, kind)
         return column
+
+    def _untyped(self, name: str) -> pl.Series:
+        raw = self.batch.column(name)
+        if raw.dtype == pl.String and (is_error := is_marker(raw) & ~is_blank(raw)).any():
+            reasons = "'" + raw + f"' in '{name}' is a spreadsheet's error."
+            self.batch.set_aside(is_error.fill_null(False), reasons, dropped=False)
+        return pl.Series(name, dtype=pl.Null).extend_constant(None, self.batch.height)
+
+    def _is_quoted(self, raw: pl.Series) -> bool:
+        """Text in a format that has numbers, where `1.10` may be a version and not 1.1."""
+        return raw.dtype == pl.String and self.has_types and not self.layout.options.decimal
 
     def derived(self, name: str) -> pl.Series:
         """A field as the type that fits all its values."""
@@ -156,8 +170,9 @@ class Fields:
 
     @cached_property
     def is_json(self) -> bool:
+        """Programs that read JSON lose the last digits of a long number."""
         given = self.layout.options.format
-        return any(part.derived.get("format", given) in _JSON for part in self.batch.parts)
+        return any(part.derived.get("format", given) in JSON_FORMATS for part in self.batch.parts)
 
     @cached_property
     def has_types(self) -> bool:

@@ -15,6 +15,9 @@ from wakeline.formats.rows.time_patterns import given_format, is_day_first
 
 log = logging.getLogger(__name__)
 
+# The type of a feed's field while it has had only `N/A` and the like.
+NO_TYPE = "null"
+
 _ZONE_WORD = re.compile(r"local|lokal|[ecmp][sd]t|ces?t|mes?z|ees?t|[bij]st|ae[sd]t")
 
 
@@ -33,6 +36,10 @@ class Layout:
     # Of a feed's fields, as in `Schema`.
     derived: set[str] = field(default_factory=set)
     mixed: set[str] = field(default_factory=set)
+    # Of a feed: whether its keys come of a message with no position, such as a greeting, and
+    # whether it has had only a few rows.
+    is_tentative: bool = False
+    is_young: bool = False
     _said: set[str] = field(default_factory=set)
 
     @cached_property

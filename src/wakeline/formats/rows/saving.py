@@ -13,7 +13,7 @@ class _Saved(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     version: Literal[1]
-    types: dict[str, Literal["text", "int", "float", "bool", "time", "binary"]]
+    types: dict[str, Literal["text", "int", "float", "bool", "time", "binary", "null"]]
     # Only the keys that were derived, so that one can be taken out of the settings again.
     keys: dict[Literal["track", "time", "x", "y", "z", "geometry"], list[str]]
     time_formats: dict[str, str]
@@ -22,6 +22,8 @@ class _Saved(BaseModel):
     has_heights: bool
     derived: list[str] | None = None
     mixed: list[str] = []
+    is_tentative: bool = False
+    is_young: bool = False
 
 
 def save(layout: Layout) -> JsonValue:
@@ -46,6 +48,8 @@ def save(layout: Layout) -> JsonValue:
         "has_heights": layout.has_heights,
         "derived": [in_data.get(name, name) for name in sorted(layout.derived)],
         "mixed": [in_data.get(name, name) for name in sorted(layout.mixed)],
+        "is_tentative": layout.is_tentative,
+        "is_young": layout.is_young,
     }
 
 
@@ -65,6 +69,7 @@ def restore(layout: Layout, saved: JsonValue) -> None:
     layout.mixed = set(map(options.name_of, old.mixed))
     layout.has_geometry |= old.has_geometry
     layout.has_heights = old.has_heights
+    layout.is_tentative, layout.is_young = old.is_tentative, old.is_young
 
     def derived(setting: str) -> tuple[str, ...]:
         names = next((names for key, names in old.keys.items() if key == setting), [])

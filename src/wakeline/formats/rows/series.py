@@ -8,6 +8,8 @@ SAMPLE_SIZE = 1_000
 
 # What a spreadsheet shows where a formula has failed.
 _ERRORS = ["#div/0!", "#n/a", "#name?", "#null!", "#num!", "#ref!", "#spill!", "#value!"]
+# Unlike `NA` or `none`, these are nobody's name or code.
+_NO_VALUE = ["", "n/a", "null", "(null)", "<na>", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "\\n"]
 
 
 def sample_of(column: pl.Series) -> pl.Series:
@@ -24,6 +26,11 @@ def is_blank(text: pl.Series) -> pl.Series:
     """A marker that, unlike a spreadsheet's error, tells of no value that was lost."""
     words = text.str.strip_chars().str.to_lowercase()
     return words.is_in(MARKERS) & ~words.is_in(_ERRORS)
+
+
+def says_nothing(text: pl.Series) -> bool:
+    """Whether all values are markers that can mean nothing else, even in a field of text."""
+    return text.str.strip_chars().str.to_lowercase().is_in([*_NO_VALUE, *_ERRORS]).all()
 
 
 def written(text: pl.Series) -> pl.Series:

@@ -65,6 +65,24 @@ def guess_time(columns: Mapping[str, pl.Series], *, has_format: bool) -> Guess:
     return Guess(first, best <= _DATE_ALONE)
 
 
+def is_clearly_time(name: str) -> bool:
+    """Whether a name can hardly mean another time than that of the row itself."""
+    said = set(words(name))
+    rest = said - _OBSERVED
+    is_observed = bool(rest and said & _OBSERVED) and rest <= {"at", "on", *_TIME_WORDS}
+    return is_observed or _rank(words(name)) == _SURE
+
+
+def is_better_time(name: str, time: tuple[str, ...]) -> bool:
+    """By the names alone. An empty `time` is that of receipt."""
+    if any(map(is_clearly_time, time)):
+        return False
+    rank = _rank(words(name))
+    if rank not in (_SURE, _NAMED, _OF_THE_RECORD):
+        return False
+    return is_clearly_time(name) or all(rank < (_rank(words(each)) or 0) for each in time)
+
+
 def _rank(name: list[str]) -> int | None:
     said = set(name)
     if said & _NEVER:

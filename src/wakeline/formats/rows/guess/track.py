@@ -50,6 +50,14 @@ def guess_track(columns: Mapping[str, pl.Series], *, is_whole: bool) -> Guess:
     return Guess((first,), best == _SURE and not (first == bare and numbers_rows and is_whole))
 
 
+def is_better_track(column: pl.Series, track: tuple[str, ...], is_young: bool) -> bool:
+    """Once a feed is no longer young, a new `id` more likely numbers its messages."""
+    rank, present = _rank(column), _rank(pl.Series(track[0], dtype=pl.String))
+    if rank is None or present is None or rank >= present:
+        return False
+    return is_young or (rank == _SURE and words(column.name) != ["id"])
+
+
 def _rank(column: pl.Series) -> int | None:
     name = [word for word in words(column.name) if word not in _FILLERS]
     if not name or column.dtype.is_nested() or column.dtype in (pl.Boolean, pl.Datetime):
