@@ -17,7 +17,7 @@ from wakeline.core.rejects import REJECTS, all_rejects, no_rejects, reject
 from wakeline.core.schema import Key, Schema, conform
 from wakeline.engine.intake import decoding
 from wakeline.engine.intake.decoding import SENDER, Message, Part
-from wakeline.engine.intake.judging import count_early, judged
+from wakeline.engine.intake.judging import judged
 from wakeline.engine.intake.key_watch import KeyWatch
 from wakeline.formats.decoders import from_rows
 from wakeline.formats.decoders.tabulate import knowing
@@ -99,8 +99,7 @@ class MessageReader:
             return
         if self.schema:
             present = set(map(self._options.name_of, part.records.frame.columns))
-            keyed = rows.height + count_early(rejects)
-            self.key_fields.saw(present, len(part.senders), keyed, before, self.schema)
+            self.key_fields.saw(present, len(part.senders), rows.height, before, self.schema)
         if rows.is_empty():
             unsettle()
         haul.rows += [rows] if rows.height else []
@@ -136,7 +135,8 @@ class MessageReader:
         frame = without(records.frame, NUMBER).hstack([indexes])
         table = self._reader.read(replace(records, frame=frame, rejects=no_rejects()), received)
         assert table is not None
-        table = judged(table, replace(records, frame=frame), received, self._options.max_future)
+        numbered, max_future = replace(records, frame=frame), self._options.max_future
+        table = judged(table, numbered, received, max_future, self.key_fields)
         if table.rejects.is_empty():
             return table.rows.hstack([senders]), None
         at = decoding.number_in(table.rejects["place"])
