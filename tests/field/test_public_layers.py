@@ -89,6 +89,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("public") / "workspace"
     write_items(folder, feeds=dict.fromkeys(("live", "added", "longer", "shared"), FEED))
     ran_once(folder, "saved", "edited", "removed", "deleted", "garbled", "typo", "button")
+    ran_once(folder, "mended", "joint", "narrowed")
     with served(folder) as running:
         yield running
 
@@ -132,6 +133,58 @@ def test_unpublishing_writes_the_file_also_of_an_invalid_analytic(server):
     assert seen(server, "button") is None
     saved = json.loads((server.folder / "analytics/button.yaml").read_text())
     assert saved["outputs"]["out"] == layer("button", public=False, write="replace")
+
+
+def test_unpublishing_holds_once_a_file_that_could_not_be_parsed_is_mended(server):
+    replace_in(server, "mended", '"public": true', '"public": [true')
+    server.client.post("/api/layers/mended/unpublish").raise_for_status()
+    replace_in(server, "mended", "[true", "true")
+    assert seen(server, "mended") is None
+    assert "was unpublished" in described(server, "mended")["withheld"]
+    for old, new in [("true", "false"), ("false", "true")]:
+        replace_in(server, "mended", f'"public": {old}', f'"public": {new}')
+        wakeline.run(server.folder / "analytics/mended.yaml")
+    assert seen(server, "mended") == [1, 2]
+
+
+def test_a_layer_says_that_it_may_hold_the_rows_of_a_private_writer_that_is_gone(server):
+    rows = {"type": "inline", "rows": [fix(3)], **KEYS}
+    outputs = {"out": layer("joint", public=False, write="append")}
+    write_items(server.folder, analytics={"quiet": {"sources": {"r": rows}, "outputs": outputs}})
+    wakeline.run(file := server.folder / "analytics/quiet.yaml")
+    file.unlink()
+    assert seen(server, "joint") is None
+    assert re.search("'quiet.yaml'.*when 'joint.yaml' next", described(server, "joint")["withheld"])
+
+
+def test_a_field_that_is_no_longer_written_needs_a_token_also_in_stored_rows(server):
+    def run(n, **steps):
+        rows = {"type": "inline", "rows": [fix(n) | {"driver": "Pat"}], **KEYS}
+        outputs = {"out": layer("narrowed", write="append")}
+        analytic = {"sources": {"rows": rows}, "steps": steps, "outputs": outputs}
+        write_items(server.folder, analytics={"narrowed": analytic})
+        wakeline.run(server.folder / "analytics/narrowed.yaml")
+
+    def public(path, **parameters):
+        return httpx.get(f"{server.url}/{path}", params=parameters, trust_env=False).text
+
+    items, esri = "ogc/collections/narrowed/items", "rest/services/narrowed/FeatureServer/0"
+    run(3)
+    assert "Pat" in public(items)
+    url = f"ws://127.0.0.1:{server.port}/rest/services/narrowed/StreamServer/subscribe"
+    with (
+        connect(f"{url}?token={server.token}", proxy=None) as own,
+        connect(url, proxy=None) as open_,
+    ):
+        run(4, less={"tool": "select_fields", "drop": ["driver"]})
+        assert "driver" in own.recv(PATIENCE_S)
+        assert "driver" not in open_.recv(PATIENCE_S)
+    assert seen(server, "narrowed") == [1, 2, 3, 4]
+    every = public(f"{esri}/query", where="n = 3", outFields="*", f="json")
+    assert "van 3" in every
+    assert "driver" not in every + public(items) + public(esri, f="json")
+    assert "error" in json.loads(public(f"{esri}/query", where="driver = 'Pat'", f="json"))
+    assert "Pat" in server.client.get(f"/{items}").text
 
 
 def test_a_stream_and_paging_end_while_the_analytic_is_stopped(server):

@@ -13,10 +13,11 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.syncing import replacing
 from wakeline.core.units import wall_time
 from wakeline.store.layers import LayerInfo
+from wakeline.store.layers.writing import hold_back
 from wakeline.tools.delay import Lag
 from wakeline.workspace.editing.files import CHANGING
 from wakeline.workspace.editing.rewriting import rewritten
-from wakeline.workspace.errors import ConflictError, explained
+from wakeline.workspace.errors import explained
 from wakeline.workspace.workspace import Workspace
 
 
@@ -50,6 +51,18 @@ def publication(workspace: Workspace, info: LayerInfo) -> Publication:
     if len(lags) > 1:
         writers = ", ".join(f"'{name}'" for name, each in asked.items() if each)
         return Publication(withheld=f"Rows reach it with different delays, from {writers}.")
+    if held := [path.name for path in info.unpublished if asked.get(path.name)]:
+        return Publication(
+            withheld=f"It was unpublished while '{held[0]}' had a mistake. To publish it again,"
+            " run that with `public: false`, and then with `public: true`."
+        )
+    if former := [path.name for path in info.private_writers if not asked.get(path.name)]:
+        writer = min(name for name, each in asked.items() if each)
+        return Publication(
+            withheld=f"It may hold private rows from '{former[0]}', which no longer writes it."
+            f" It opens, with those rows, when '{writer}' next starts. To be rid of them, delete"
+            " the layer."
+        )
     if not info.public:
         return Publication(withheld="Not all of its writers have run with `public: true` yet.")
     if (due := info.freshness.old_enough_at(*lags.pop())) > wall_time() - doubt():
@@ -62,19 +75,21 @@ def is_public(workspace: Workspace, info: LayerInfo) -> bool:
 
 
 def unpublish(workspace: Workspace, info: LayerInfo) -> None:
-    """Writes `public: false` into its writers' files, whatever else is wrong with them."""
-    variables = Variables(workspace.environment())
+    """Writes `public: false` into its writers' files, whatever else is wrong with them. For one
+    that cannot be parsed, the layer remembers it."""
+    variables, unparsable = Variables(workspace.environment()), []
     with CHANGING:
         for path in info.writers:
             try:
                 file = _read(path)
                 edited = file and _private(file, info.name, variables)
             except ConfigError:
-                hint = "Set `public: false` as you mend it. Until then the layer is not public."
-                raise ConflictError(f"'{path.name}' has a mistake.", hint=hint) from None
+                unparsable.append(path)
+                continue
             if edited:
                 with explained(path), replacing(path.resolve()) as stream:
                     stream.write(edited.text.encode())
+        hold_back(workspace.layers.folder / info.name, unparsable)
         workspace.reload()
 
 

@@ -63,7 +63,8 @@ class LayerOutput(NamedLayer, TableOutput):
             message = f"This would replace the rows that another output writes to '{self.name}'."
             raise ConfigError(message, "write", hint="Bring them together with a merge step.")
         claim = Claim.safest([each._own_target().claim for each in sharing])
-        self._started = replace(self._own_target(), claim=claim, analytic=analytic)
+        origins = frozenset(each.from_ or "" for each in sharing)
+        self._started = replace(self._own_target(), claim=claim, analytic=analytic, origins=origins)
         # Rows for a damaged layer wait in their queue, and it is served to nobody.
         with suppress(RunError):
             self._started.restrict()
@@ -79,7 +80,7 @@ class LayerOutput(NamedLayer, TableOutput):
 
     def _own_target(self) -> Target:
         claim = Claim(public=self.public, retain=self.retain)
-        return Target(self._folder, self.keep, claim, self.summary)
+        return Target(self._folder, self.keep, claim, self.summary, origin=self.from_ or "")
 
 
 def keep_rows_longer(analytic: Path, outputs: Collection[Output]) -> None:

@@ -12,7 +12,6 @@ from starlette.requests import HTTPConnection
 
 from wakeline.connectors.http.tokens import digest
 from wakeline.core.errors import RunError
-from wakeline.server.access import layer_infos
 from wakeline.server.gis.errors import RefusalError
 from wakeline.server.gis.parameters import Parameters
 from wakeline.server.publication import is_public
@@ -78,13 +77,18 @@ class Caller:
     def open(self, name: str) -> tuple[Layer, LayerInfo]:
         # A layer that cannot be read may be a private one.
         with suppress(NoSuchLayerError if self.token else RunError):
-            if (layer := self.workspace.layers.open(name)) and self.may_read(info := layer.info()):
-                return layer, info
+            if layer := self.workspace.layers.open(name):
+                layer = layer if self.token else layer.for_public()
+                if self.may_read(info := layer.info()):
+                    return layer, info
         raise self.not_found()
 
     def layers(self) -> list[LayerInfo]:
         """All that it may read. Where that is nothing, the public is asked for a token."""
-        found = list(filter(self.may_read, layer_infos(self.workspace)))
+        found = []
+        for name in self.workspace.layers.names():
+            with suppress(RefusalError, RunError):
+                found.append(self.open(name)[1])
         if not found and self.token is None:
             raise self.not_found()
         return found

@@ -57,7 +57,8 @@ class Hosting:
         self.workspace = workspace
         self.stand_ins = StandIns()
         self.reading = Lane("changes", 2)
-        self.broadcasts: dict[str, Broadcast] = {}
+        # By layer, and whether it is for the public.
+        self.broadcasts: dict[tuple[str, bool], Broadcast] = {}
         # Apart, so that the public cannot keep those with a token waiting.
         self._private, self._public = Lanes(2), Lanes(1)
 

@@ -1,7 +1,9 @@
 """Reading one layer."""
 
 from collections.abc import Iterator
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 import polars as pl
 
@@ -10,6 +12,7 @@ from wakeline.store.layers import folders, selecting
 from wakeline.store.layers.manifest import Manifest
 from wakeline.store.layers.query import Box, Cursor, LayerInfo, Query
 from wakeline.store.layers.scan import Scan
+from wakeline.store.layers.snapshot import Snapshot
 
 _ALL = Query()
 
@@ -24,10 +27,17 @@ class Layer:
     def __init__(self, folder: Path) -> None:
         self.name = folder.name
         self.manifest = Manifest(folder)
+        self.is_for_public = False
+
+    def for_public(self) -> Self:
+        """As it is shown without a token: with only the fields that its writers write."""
+        layer = copy(self)
+        layer.is_for_public = True
+        return layer
 
     def info(self) -> LayerInfo:
         """Reads no file of rows."""
-        return self.manifest.snapshot().info
+        return self._snapshot().info
 
     def select(self, query: Query = _ALL) -> pl.DataFrame:
         """Fields, hidden key columns and NUMBER; by NUMBER, unless the query has an order."""
@@ -71,7 +81,11 @@ class Layer:
         None starts from now. A cursor from a layer that was removed starts from the new one's first
         row. With `keep: latest`, a caller that lags gets only each track's newest row.
         """
-        return selecting.changes(self.manifest.snapshot(), cursor, most_rows)
+        return selecting.changes(self._snapshot(), cursor, most_rows)
 
     def _scan(self, query: Query) -> Scan:
-        return Scan(self.manifest.snapshot(), query)
+        return Scan(self._snapshot(), query)
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = self.manifest.snapshot()
+        return snapshot.for_public() if self.is_for_public else snapshot

@@ -113,7 +113,7 @@ class Load:
         return old, upkeep.write_files(snapshot, rest)
 
     def _prepare(self, edit: Edit, now: int) -> None:
-        self._writer.target.declare(edit)
+        self._writer.target.declare(edit, self._writer.schema)
         self._writer.target.settle_claims(edit)
         if self._replaces or self._period:
             edit.state.replacements += 1

@@ -92,6 +92,9 @@ class LayerInfo:
     public: bool
     # Those files. Some may be gone.
     writers: tuple[Path, ...]
+    # Of those, the ones that did not say so, and the ones that could not be unpublished.
+    private_writers: tuple[Path, ...]
+    unpublished: tuple[Path, ...]
     freshness: Freshness
     retain: int | None
     # How many rows were past `retain` when they came.

@@ -8,7 +8,7 @@ from typing import Self
 import polars as pl
 
 from wakeline.core.columns import RADIUS, TIME
-from wakeline.core.schema import Schema
+from wakeline.core.schema import Schema, conform
 from wakeline.store.layers.columns import CHANGE, EXACT_IN_FLOAT, INTERNAL, file_names
 from wakeline.store.layers.freshness import Freshness
 from wakeline.store.layers.parts import Part, around, largest
@@ -52,6 +52,7 @@ class Snapshot:
         state, parts = self.state, self.parts
         times = [end for part in parts for end in part.ranges.get(TIME, ())]
         ints = [name for name, kind in self.schema.fields.items() if kind == pl.Int64]
+        writers = {name: self.folder.parent.resolve() / name for name in state.claims if name}
         return LayerInfo(
             name=self.folder.name,
             summary=state.summary,
@@ -59,7 +60,9 @@ class Snapshot:
             wide=frozenset(n for n in ints if largest(parts, n) >= 2**31),
             keep=state.keep,
             public=state.granted.public,
-            writers=tuple(self.folder.parent.resolve() / name for name in state.claims if name),
+            writers=tuple(writers.values()),
+            private_writers=tuple(p for n, p in writers.items() if not state.claims[n].public),
+            unpublished=tuple(p for n, p in writers.items() if n in state.unpublished),
             freshness=state.freshness or Freshness.unknown(max(times, default=None)),
             retain=state.granted.retain,
             expired_on_arrival=state.expired_on_arrival,
@@ -71,6 +74,22 @@ class Snapshot:
             identity=state.identity,
             history=self.history if state.keep == "all" else None,
         )
+
+    def for_public(self) -> "Snapshot":
+        """Without the fields that stored rows have, but that its writers no longer write."""
+        home = self.folder.parent.resolve()
+        shown = self.state.fields_of([n for n in self.state.claims if n and (home / n).exists()])
+        if shown is None or not (former := self.schema.fields.keys() - shown):
+            return self
+        if shown not in self._narrowed:
+            schema = self.schema.renamed({n: n for n in self.schema.columns if n not in former})
+            tail, current = (conform(each, schema.columns) for each in (self.tail, self.current))
+            self._narrowed[shown] = replace(self, schema=schema, tail=tail, current=current)
+        return self._narrowed[shown]
+
+    @cached_property
+    def _narrowed(self) -> dict[frozenset[str], "Snapshot"]:
+        return {}
 
     def position_of(self, cursor: Cursor | None) -> int:
         """The start, for a cursor that belongs to a layer that was removed."""

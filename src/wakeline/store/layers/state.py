@@ -32,6 +32,10 @@ class State(BaseModel, defer_build=True):
     summary: str | None = None
     # By the analytic's file, relative to the folder of all layers.
     claims: dict[str, Claim] = {}
+    # By the same, and by what each of its outputs takes rows from, the fields that it writes.
+    written: dict[str, dict[str, list[str]]] = {}
+    # Those whose files could not be edited when the layer was unpublished.
+    unpublished: set[str] = set()
     geometries: set[Geometry] = set()
     freshness: Freshness | None = None
     expired_on_arrival: int = 0
@@ -58,3 +62,10 @@ class State(BaseModel, defer_build=True):
     @property
     def granted(self) -> Claim:
         return Claim.safest(self.claims.values())
+
+    def fields_of(self, claimants: Collection[str]) -> frozenset[str] | None:
+        """Those that they write. None while one has only run under a release that did not say."""
+        if not self.written.keys() >= {*claimants}:
+            return None
+        outputs = (fields for each in claimants for fields in self.written[each].values())
+        return frozenset[str]().union(*outputs)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,9 @@ class Target:
     summary: str | None = None
     # None for an analytic that has no file.
     analytic: Path | None = None
+    # What this output takes its rows from, and the same of all the analytic's for this layer.
+    origin: str = ""
+    origins: frozenset[str] = frozenset()
 
     @property
     def _claimant(self) -> str:
@@ -49,6 +53,8 @@ class Target:
         with Manifest(self.folder).editing() as edit:
             self.check(edit.before)
             claims = edit.state.claims
+            if self._claimant not in claims:
+                edit.state.written[self._claimant] = {}
             before = claims.get(self._claimant, edit.state.granted)
             claims[self._claimant] = Claim.safest([before, self.claim])
 
@@ -72,8 +78,13 @@ class Target:
                 hint="Give this one another name, or remove the layer first.",
             )
 
-    def declare(self, edit: Edit) -> None:
+    def declare(self, edit: Edit, schema: Schema) -> None:
         self.check(edit.before)
+        before = edit.state.written.get(self._claimant, {})
+        others = {origin: fields for origin, fields in before.items() if origin in self.origins}
+        edit.state.written[self._claimant] = others | {self.origin: [*schema.fields]}
+        if not self.claim.public:
+            edit.state.unpublished.discard(self._claimant)
         edit.state.claims[self._claimant] = self.claim
         edit.state.summary = self.summary or edit.state.summary
 
@@ -158,7 +169,7 @@ class LayerWriter:
             log.warning("Some rows are already older than `retain`, and will soon be removed.")
 
     def _join(self, edit: Edit) -> None:
-        self.target.declare(edit)
+        self.target.declare(edit, self.schema)
         edit.set_schema(columns.merged(edit.schema, self.schema, edit.before.may_become))
 
 
@@ -173,6 +184,15 @@ def withdraw(folder: Path, analytic: Path) -> None:
                 claims.pop(claimant, None)
                 if all(_is_gone(other, folder) for other in claims):
                     edit.state.claims = {_FORMER: granted}
+
+
+def hold_back(folder: Path, analytics: Iterable[Path]) -> None:
+    """Keep a layer closed until just these have run without `public`."""
+    with closing(Manifest(folder)) as manifest:
+        claimants = {_claimant(each, folder) for each in analytics}
+        if claimants != manifest.state().unpublished:
+            with manifest.editing() as edit:
+                edit.state.unpublished = claimants
 
 
 def _claimant(analytic: Path, layer: Path) -> str:

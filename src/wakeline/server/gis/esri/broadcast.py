@@ -80,9 +80,10 @@ class Broadcast:
         cls, hosting: Hosting, layer: Layer, cursor: Cursor, listener: Listener
     ) -> "Broadcast":
         """The cursor is where to start if nobody listens yet."""
-        if cursor.identity not in hosting.broadcasts:
-            hosting.broadcasts[cursor.identity] = cls(hosting, layer, cursor)
-        broadcast = hosting.broadcasts[cursor.identity]
+        key = cursor.identity, layer.is_for_public
+        if key not in hosting.broadcasts:
+            hosting.broadcasts[key] = cls(hosting, layer, cursor)
+        broadcast = hosting.broadcasts[key]
         broadcast.listeners.add(listener)
         return broadcast
 
@@ -95,7 +96,7 @@ class Broadcast:
         except Exception as error:
             ending = (FAILED, refusal_of(error).message)
         finally:
-            del self._hosting.broadcasts[identity]
+            del self._hosting.broadcasts[identity, self._layer.is_for_public]
             for listener in self.listeners:
                 listener.end(*ending)
 
