@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import IN_SQUARE, VANS, as_sent, column, van
 from tests.outputs.receiver import receiver  # noqa: F401
-from tests.schedules.support import NEW_ROWS, Folder
+from tests.schedules.support import NEW_ROWS, ZONES, Folder
 from wakeline.core.errors import ConfigError
 
 MINUTE, HOUR = 60, 3600
@@ -44,6 +44,40 @@ def test_runs_by_hand_and_the_next_add_each_row_once(folder, receiver, schedule)
         # A file holds one run's result, and so has the whole period each time.
         assert len(folder.rows()) == 6
     assert kept(folder) == column(receiver.received(), "v") == list(range(-60, 60, 10))
+
+
+@pytest.mark.parametrize("schedule", [None, HOURLY])
+@pytest.mark.parametrize("wait", [None, "15 min"])
+def test_a_run_by_hand_costs_the_next_no_event(folder, schedule, wait):
+    def run(minute, *rows):
+        folder.store(*rows)
+        return folder.run(minute * MINUTE).written
+
+    steps = {"sorted": {"tool": "reorder", "from": "vans", "wait": wait}} if wait else {}
+    folder.write(
+        schedule=schedule,
+        sources={"vans": {"type": "layer", "name": "vans", "period": "1 h"}, "zones": ZONES},
+        steps=steps | {"events": {"tool": "geofence", "with": "zones"}},
+        outputs={"kept": KEPT},
+    )
+    entering = [van(60, id=name) for name in "ab"] + [van(1200, IN_SQUARE, id=n) for n in "ab"]
+    written = run(25, *entering) + run(60, van(1800), van(1800, IN_SQUARE, id="b"))
+    assert column(folder.layer("kept").to_dicts(), "id", "event") == [
+        ("a", "enter"),
+        ("b", "enter"),
+        ("a", "exit"),
+    ]
+    assert written == 3
+
+
+def test_a_run_by_hand_costs_the_next_no_row_that_is_stored_late(folder, capsys):
+    sources = {"vans": {"type": "layer", "name": "vans", "period": "1 h"}}
+    folder.write(schedule=HOURLY, sources=sources, outputs={"kept": KEPT})
+    for minute, row in [(25, van(600, v=1)), (60, van(1490, v=2))]:
+        folder.store(row)
+        folder.run(minute * MINUTE)
+    assert kept(folder) == [1, 2]
+    assert "stands for the one that was due" in capsys.readouterr().err
 
 
 def test_a_past_period_is_made_up_for_once(folder, capsys):

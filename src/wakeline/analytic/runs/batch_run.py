@@ -8,18 +8,23 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+import polars as pl
+
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.past_runs import begin_publishing
-from wakeline.analytic.runs.periods import Periods, Spans
+from wakeline.analytic.runs.periods import Periods, Spans, Takers
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
+from wakeline.core.columns import NOW, TIME
 from wakeline.core.errors import RunError
+from wakeline.core.occasion import Span
 from wakeline.core.output import Output, TableOutput, Ticket, Writer
 from wakeline.core.schema import Schema
 from wakeline.engine.batch import blaming, publish, run_batch, write
 from wakeline.engine.graph import Graph
 from wakeline.engine.outcome import REJECTED, Counts
+from wakeline.engine.timeline import runs_by_time
 from wakeline.store.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
@@ -51,7 +56,7 @@ class _Run:
         self._clusters: list[tuple[Cluster, Graph]] = []
         on_failure.callback(setup.rejected.discard)
 
-    def add_portion(self, spans: Spans, names: Collection[str]) -> None:
+    def add_portion(self, spans: Spans, names: Takers) -> None:
         setup, rejected = _narrowed(self._setup, spans, names), self._setup.rejected
         cluster = self._cluster(setup)
         plan = Plan(setup.definition, cluster=cluster)
@@ -66,11 +71,18 @@ class _Run:
         own = [name for name in graph.outputs if not (cluster and name in cluster.files)]
         self.add_writers({name: setup.outputs[name] for name in own}, graph)
         writers = {name: self.writers[name] for name in (REJECTED, *own)}
+        by_time = runs_by_time(each.schema for each in plan.batch_inputs.values())
+        clock = pl.col(NOW if by_time else TIME)
+        partly = {
+            name: _Remainder(writers[name], clock, names[name]) for name in own if names[name]
+        }
+        writers |= partly
         run = cluster.run if cluster else partial(run_batch, progress=setup.reporter.progress)
         if all_rejected := run(graph, plan.batch_inputs, writers, counts, plan.run_time):
             _fail(rejected, "sources", all_rejected[0])
         if counts.rejected > at_start.dropped and counts.is_all_rejected:
             _fail(rejected)
+        counts.by_output.subtract({name: each.left_out for name, each in partly.items()})
         self.counts.add(counts)
         self._clusters += [(cluster, graph)] if cluster else []
 
@@ -92,6 +104,20 @@ class _Run:
         from wakeline.analytic.runs.cluster_run import Cluster
 
         return Cluster(setup, setup.cluster, self._stack)
+
+
+class _Remainder(Writer):
+    """Passes on the results of the times that an output has not had."""
+
+    def __init__(self, writer: Writer, clock: pl.Expr, had: list[Span]) -> None:
+        self._writer, self.left_out = writer, 0
+        self._is_had = pl.any_horizontal(clock.is_between(*each, closed="left") for each in had)
+
+    def write(self, rows: pl.DataFrame) -> None:
+        new = rows.remove(self._is_had)
+        self.left_out += rows.height - new.height
+        if new.height:
+            self._writer.write(new)
 
 
 def _narrowed(setup: Setup, spans: Spans, names: Collection[str]) -> Setup:

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # By source with a `period`.
 Spans = Mapping[str, Span]
+# By output, the times whose results it has had already.
+Takers = dict[str, list[Span]]
 
 _NOTE = "periods that were added"
 _MOST_SPANS_KEPT = 1_000
@@ -45,20 +47,27 @@ class Periods:
         if self.are_kept and (definition.occasion.is_rerun or not fresh):
             with closing(Checkpoints(folder)) as store:
                 self._load(store)
+        # By output that is owed a part of a period, all of it: the steps must not start anew.
+        self._whole: dict[str, Spans] = {}
         self._owed = {name: self._owed_to(name, fresh=fresh) for name in self._wiring.outputs}
 
     @property
     def owed_nothing(self) -> list[str]:
         return [name for name, owed in self._owed.items() if not owed]
 
-    def portions(self) -> list[tuple[Spans, list[str]]]:
+    def portions(self) -> list[tuple[Spans, Takers]]:
         """The spans to run the steps on, each with the outputs that get its results."""
-        takers = defaultdict(list)
+        takers: dict[tuple[tuple[str, Span], ...], Takers] = defaultdict(dict)
         for name, owed in self._owed.items():
+            if whole := self._whole.get(name):
+                source = self._timed[name][0]
+                had = _without(whole[source], [each[source] for each in owed])
+                takers[tuple(whole.items())][name] = had
+                continue
             for spans in owed:
-                takers[tuple(spans.items())].append(name)
+                takers[tuple(spans.items())][name] = []
         if not self._owed:
-            return [(self._definition.spans, [])]
+            return [(self._definition.spans, {})]
         return [(dict(spans), names) for spans, names in takers.items()]
 
     def record(self, store: Checkpoints) -> None:
@@ -87,13 +96,12 @@ class Periods:
         self._added |= {key: [Span(*e) for e in had if e[1] <= now] for key, had in saved.items()}
 
     def _owed_to(self, name: str, *, fresh: bool) -> list[Spans]:
-        definition, spans = self._definition, self._definition.spans
+        definition = self._definition
         if not (timed := self._timed.get(name)):
-            return [spans]
+            return [definition.spans]
         above = self._wiring.upstream([self._wiring.outputs[name]])
         is_summary = any(isinstance(definition.steps.get(step), BatchTool) for step in above)
-        if is_summary:
-            spans = self._as_scheduled(timed)
+        spans = self._as_scheduled(name)
         if fresh or self._is_swapped(name):
             return [spans]
         gaps = {each: _without(spans[each], self._added[self._key(name, each)]) for each in timed}
@@ -101,27 +109,36 @@ class Periods:
         if is_whole or (is_summary and any(gaps.values()) and self._windows_overlap(timed)):
             return [spans]
         _say_what_is_left(name, spans[timed[0]], gaps[timed[0]])
+        is_alike = all(spans[e] == spans[timed[0]] and gaps[e] == gaps[timed[0]] for e in timed)
+        has_steps = not above.isdisjoint(definition.steps)
+        if has_steps and is_alike and gaps[timed[0]] and not is_summary:
+            self._whole[name] = spans
         nothing = {each: Span(spans[each].end, spans[each].end) for each in timed}
         return [
             spans | nothing | {each: left[number] for each, left in gaps.items() if left[number:]}
             for number in range(max(map(len, gaps.values())))
         ]
 
-    def _as_scheduled(self, timed: list[str]) -> dict[str, Span]:
-        """Totals of a period that lies across two scheduled ones would cut both in two. So a run
-        by hand stands for the last that was due, unless its period is that of the next."""
+    def _as_scheduled(self, output: str) -> dict[str, Span]:
+        """A run by hand stands for the last that was due. It would else cut the next one's period
+        in two, and rows that are stored a moment late would be in neither part."""
         definition, schedule = self._definition, self._definition.schedule
-        now = definition.occasion.run_time
-        if schedule is None or definition.occasion.is_rerun:
+        if schedule is None:
             return definition.spans
-        last, coming = schedule.latest(now), next(schedule.after(now))
-        if all(self._span_at(coming, each) == self._span_at(now, each) for each in timed):
-            last = coming
+        occasion, spans = definition.occasion, definition.spans
+        last = schedule.latest(occasion.run_time)
+        if occasion.is_rerun:
+            last = schedule.latest(wall_time())
+            is_past = all(spans[e].end <= self._span_at(last, e).end for e in self._timed[output])
+            if is_past or self._is_swapped(output):
+                return spans
         first = schedule.latest(definition.catches_up_from or last)
-        return {
-            each: Span(self._span_at(first, each).start, self._span_at(last, each).end)
-            for each in definition.spans
-        }
+        due = {e: Span(self._span_at(first, e).start, self._span_at(last, e).end) for e in spans}
+        if due != spans:
+            log.warning(
+                "For '%s', this run stands for the one that was due at %s.", output, iso(last)
+            )
+        return due
 
     def _windows_overlap(self, timed: list[str]) -> bool:
         """As in a week's totals that are made each day, and so are meant to."""
