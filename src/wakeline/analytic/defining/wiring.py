@@ -47,6 +47,8 @@ class Wiring:
         loose_ends = [name for name in definition.steps if name not in taken]
         # The inputs and steps whose rows have to be worked out for their own sake.
         self.ends = [*self.outputs.values(), *loose_ends, *definition.feeds] or [last]
+        # Those whose rows are taken, and not only looked at.
+        self.taken = self.upstream([*self.outputs.values(), *loose_ends])
         self._check_notices()
         self._check_visits()
         self._check_delays()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import polars as pl
@@ -47,13 +48,16 @@ class Plan:
         given: Mapping[str, Given] | None = None,
         is_glance: bool = False,
         cluster: "Cluster | None" = None,
+        state: Path | None = None,
     ) -> None:
         """`given` stands in for some sources' rows. `is_glance` is as in `Wanted`."""
         self.definition = definition
         self.wiring = Wiring(definition)
         self.run_time = definition.occasion.run_time
         self._cluster, elsewhere = cluster, cluster.spread if cluster else None
-        self.sources = Sources(definition, self.wiring, is_glance=is_glance, elsewhere=elsewhere)
+        self.sources = Sources(
+            definition, self.wiring, is_glance=is_glance, elsewhere=elsewhere, state=state
+        )
         self.sources.open(definition.inputs if with_recordings else definition.sources, given or {})
         # By source and recording, those that are loaded whole.
         self.tables = self.sources.tables

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import polars as pl
 
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.pushdown import narrowed, wanted_of
+from wakeline.analytic.planning.source_fields import SourceFields
 from wakeline.core.columns import TIME
 from wakeline.core.connector import Pieces, Source, Spread, Table, Wanted
 from wakeline.core.errors import ConfigError, under
@@ -25,8 +27,15 @@ Given = Pieces | Callable[[Wanted], Pieces]
 
 class Sources:
     def __init__(
-        self, definition: Definition, wiring: Wiring, *, is_glance: bool, elsewhere: Spread | None
+        self,
+        definition: Definition,
+        wiring: Wiring,
+        *,
+        is_glance: bool,
+        elsewhere: Spread | None,
+        state: Path | None = None,
     ) -> None:
+        self.fields = SourceFields(definition, state)
         self._definition, self._wiring = definition, wiring
         self._is_glance, self._elsewhere = is_glance, elsewhere
         # Each source is in one or the other.
@@ -79,6 +88,8 @@ class Sources:
         assert isinstance(source, Source)
         with under(*self._definition.key_of(name)):
             table = source.load(self._wiring.needs[name])
+            if self._definition.is_live:
+                table = self.fields.completed(name, table)
             span = self._span(name, table.schema)
             return _within(lambda: table, span) if span else table
 

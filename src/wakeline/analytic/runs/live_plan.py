@@ -1,6 +1,7 @@
 """The plan of a live analytic, whose sources' files may be replaced while it runs."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.planning.plan import Plan
@@ -11,7 +12,7 @@ from wakeline.core.connector import Table
 
 
 class LivePlan(Plan):
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, state: Path | None = None) -> None:
         located = {name: source.reads() for name, source in definition.sources.items()}
         # From before the load, so that a change during it is not missed.
         self.stamps = {
@@ -19,7 +20,7 @@ class LivePlan(Plan):
         }
         # Given once the state is this process's.
         self.fence_ids: FenceIds | None = None
-        super().__init__(definition)
+        super().__init__(definition, state=state)
 
     def replace(self, name: str, table: Table) -> None:
         super().replace(name, table)

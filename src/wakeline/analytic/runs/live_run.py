@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from threading import Event
 
 import polars as pl
@@ -47,7 +48,7 @@ def run_until_stopped(setup: Setup, *, fresh: bool, host: str, port: int | None)
         store = stack.enter_context(
             closing(Checkpoints(None if setup.is_dry_run else setup.folder))
         )
-        plan = first_plan(setup.definition)
+        plan = first_plan(setup.definition, None if setup.is_dry_run else setup.folder)
         if fresh:
             # Only an analytic that can start may throw its state away.
             plan.graph(plan.feed_schemas())
@@ -62,11 +63,11 @@ def run_until_stopped(setup: Setup, *, fresh: bool, host: str, port: int | None)
             return run.finish(stop)
 
 
-def first_plan(definition: Definition) -> LivePlan:
+def first_plan(definition: Definition, state: Path | None = None) -> LivePlan:
     """A source that is refreshed may well fail now and then, so its first load is waited for."""
     while True:
         try:
-            plan = LivePlan(definition)
+            plan = LivePlan(definition, state)
         except RunError as error:
             source = definition.sources.get(str(error.key[1])) if len(error.key) > 1 else None
             if not (source and source.refresh):
@@ -145,6 +146,7 @@ class Running:
         self.live = LiveRun(plan.graph, self._inflow, self.outbox, store, standing, watcher)
         self.live.add_sources(plan.flowing_sources, plan.set_aside(), again=False)
         now = self._inflow.wall_time if self._inflow.is_real_time else None
+        self._keep_fields()
         self.refresher = Refresher(plan, self.alarms, self.wake.set, plan.stamps, now)
         stack.callback(self.refresher.close)
 
@@ -243,6 +245,10 @@ class Running:
             self.live.add_sources(flowing, set_aside, again=True)
             self.live.rebuild()
         self._fence_ids.save()
+        self._keep_fields()
+
+    def _keep_fields(self) -> None:
+        self._plan.sources.fields.keep(self._plan.tables, on_disk=not self._setup.is_dry_run)
 
     def _status(self) -> JsonValue:
         counts, mask = self.live.totals, self._setup.definition.variables.mask

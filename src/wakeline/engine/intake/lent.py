@@ -1,16 +1,17 @@
 """A feed whose log the server writes, for several analytics to read."""
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 from pydantic import JsonValue
 
 from wakeline.core.columns import is_hidden
-from wakeline.core.connector import Feed, Recording
+from wakeline.core.connector import Feed, Recording, Table
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.rejects import reject
-from wakeline.core.schema import KEY_COLUMNS, Key, Schema, common_type
+from wakeline.core.schema import KEY_COLUMNS, Key, Schema, common_type, conform
 from wakeline.engine.intake.down_times import DownTimes
 from wakeline.engine.intake.edits import Labels, read_again
 from wakeline.engine.intake.log_stream import LogStream, Reading
@@ -49,6 +50,16 @@ class LentStream(LogStream):
         self.missed = kept.rows - taken.rows
         super().__init__(log, kept, reading)
         self.down_times, self.resend = DownTimes(is_down), resend
+        # Rows from before its start, which come with the first that are taken.
+        self.earlier: Table | None = None
+
+    def take(self, now: int) -> Table | None:
+        table, earlier, self.earlier = super().take(now), self.earlier, None
+        if not (table and earlier):
+            return table or earlier
+        return replace(
+            table, rows=pl.concat([conform(earlier.rows, table.rows.schema), table.rows])
+        )
 
 
 class _Decoded:

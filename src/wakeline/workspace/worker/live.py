@@ -26,7 +26,7 @@ from wakeline.core.connector import Recording
 from wakeline.core.errors import RunError, under
 from wakeline.core.schema import Schema
 from wakeline.engine.gained_fields import GainedFields
-from wakeline.engine.inflow import cursor_note
+from wakeline.engine.inflow import cursor_note, saved_clock
 from wakeline.engine.intake.lent import LentStream, reading_of
 from wakeline.engine.intake.trouble import LossWatch
 from wakeline.engine.outcome import REJECTED, Counts
@@ -36,6 +36,7 @@ from wakeline.workspace.activity import Recorder
 from wakeline.workspace.hosting.rates import Rate
 from wakeline.workspace.keeping import messages
 from wakeline.workspace.status import CountsStatus, OutputStatus
+from wakeline.workspace.worker.in_force import rows_in_force
 from wakeline.workspace.worker.link import Link
 from wakeline.workspace.worker.lives import begin_life, is_outlived
 from wakeline.workspace.worker.meter import Meter
@@ -104,17 +105,26 @@ def _gained(folder: Path) -> object:
 
 def _borrow(link: Link, plan: Plan, go: messages.Go, store: Checkpoints, stack: ExitStack) -> Lent:
     streams = {}
+    starts = (getattr(feed, "start", None) for feed in plan.definition.feeds.values())
+    goes_back = "earliest" in starts and not (plan.definition.start or saved_clock(store))
     for name, log in _logs(link, plan, stack).items():
+        cursor, start = store.note(cursor_note(name)), go.starts[name].mark
         with under("feeds", name):
+            reading = reading_of(log, plan.definition.feeds[name], plan.wiring.needs[name])
+            if goes_back and name not in plan.wiring.taken:
+                # Old rows must meet the fences of their own time.
+                start = log.trimmed()
+            earlier = rows_in_force(plan, name, log, reading, start) if cursor is None else None
             streams[name] = LentStream(
                 name,
                 log,
-                reading_of(log, plan.definition.feeds[name], plan.wiring.needs[name]),
-                store.note(cursor_note(name)),
-                go.starts[name].mark,
+                reading,
+                cursor,
+                start,
                 is_down=partial(link.is_down, name),
                 resend=partial(link.resend, name),
             )
+        streams[name].earlier = earlier
         # However soon the first rows came, a field that they lack is waited for.
         if not streams[name].done.entry:
             streams[name].schema = plan.feed_schemas().get(name)
