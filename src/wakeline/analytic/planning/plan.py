@@ -105,6 +105,9 @@ class Plan:
         for name, origin in outputs.items():
             with under("outputs", name):
                 self.definition.outputs[name].check(schemas[origin], live=live)
+        for name in (name for name in self.wiring.outputs if name not in outputs):
+            with under("outputs", name):
+                self.definition.outputs[name].check_without_fields()
         for name in self.wiring.alarm_outputs:
             from wakeline.engine.delivery import ALARM_SCHEMA
 
