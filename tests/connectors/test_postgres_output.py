@@ -152,6 +152,16 @@ def test_a_derived_column_widens_with_its_field_and_a_users_own_does_not(db):
     assert db("SELECT own, code FROM t ORDER BY own") == [(1, "1001"), (2, "2.5"), (3, "01067")]
 
 
+def test_a_derived_column_widens_to_a_type_that_is_set_later(db):
+    output = PostgresOutput(url=db.url, table="t")
+    for first, (speed, derived) in enumerate([(7, {"speed"}), (7.5, set())]):
+        rows = pl.DataFrame({"speed": [speed]})
+        schema = replace(schema_of(rows), derived=frozenset(derived))
+        with closing(output.appender(schema, Delivery("one", Path()))) as appender:
+            appender.append(rows.with_columns(_numbered(first)), None)
+    assert db("SELECT speed FROM t ORDER BY speed") == [(7,), (7.5,)]
+
+
 def test_a_row_with_too_many_fields_holds_up_no_other(db):
     db.append(pl.DataFrame({"n": [1]}), 0)
     wide = pl.DataFrame({"n": [2, 3]} | {f"tag_{n}": [1, None] for n in range(1_700)})

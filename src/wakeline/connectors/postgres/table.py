@@ -102,7 +102,9 @@ class Destination:
         ]
         if added:
             connection.execute(sql.SQL("ALTER TABLE {} {}").format(name, sql.SQL(", ").join(added)))
-        derived = [column for field, column in columns.items() if field in self.schema.derived]
+        # A column that was derived also widens to a type that is set later.
+        marked = {column for column, each in existing.items() if each.may_widen}
+        derived = [c for field, c in columns.items() if field in self.schema.derived or c in marked]
         for column in derived:
             if column not in existing:
                 _mark(connection, name, column, wanted[column])
