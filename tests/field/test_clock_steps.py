@@ -10,7 +10,7 @@ from tests.clock import DAY_S, SystemClock
 from tests.crash.process import Process
 from tests.servers import free_port
 from tests.serving import TOKEN, eventually, served, write_items
-from tests.workspace.support import VANS, lines
+from tests.workspace.support import VANS, lines, van
 
 DELAY_S = 6
 STEPS = {
@@ -183,3 +183,29 @@ def test_a_lone_analytic_follows_steps_too(tmp_path):
         process.stop()
     finally:
         process.close()
+
+
+def test_a_clock_that_was_wrong_from_the_start(tmp_path):
+    clock, folder = SystemClock(tmp_path), tmp_path / "fleet"
+    lagging = {"tool": "delay", "from": "vans", "by": "10 min", "since": "time"}
+    outputs = {f"{name}_file": files("../data")[name] for name in ("vans", "lagging")}
+    analytic = {"steps": {"lagging": lagging}, "outputs": outputs}
+    write_items(folder, feeds={"vans": VANS}, analytics={"watch": analytic})
+
+    def is_taken(ahead_s):
+        at = datetime.fromtimestamp(time.time() + ahead_s, UTC).isoformat()
+        return server.client.post("/ingest/vans", json=van(0, t=at)).status_code == 200
+
+    clock.set(-3600)
+    with served(folder, env=clock.env) as server:
+        assert not is_taken(0)
+        # The rows bear the correction out, so it is not waited for.
+        clock.set(0)
+        eventually(lambda: is_taken(0), "a row to be taken", patience=60)
+
+    clock.set(DAY_S)
+    with served(folder, env=clock.env) as server:
+        eventually(lambda: "clock_stepped" in alarms(server), "the alarm")
+        assert is_taken(0)
+        eventually(lambda: len(lines(folder / "data/vans.jsonl")) == 2)
+    assert lines(folder / "data/lagging.jsonl") == []

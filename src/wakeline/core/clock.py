@@ -13,6 +13,7 @@ from pathlib import Path
 
 # The clock follows a step up to this size at once, and so drift and leap seconds too.
 SMALL_STEP = 2_000_000
+_CLOSE_ENOUGH = 300_000_000
 
 # Tells the processes that this one starts what to go by.
 _VARIABLE = "_WAKELINE_CLOCK"
@@ -27,6 +28,8 @@ _uptime_ns = (
 _offset: int | None = None
 # An offset that was in force before a step forward, and the uptime at which it stops counting.
 _doubt = (0, 0)
+# The system's offset when rows last came that only its time makes sense of.
+_vouched: int | None = None
 
 
 def wall_time() -> int:
@@ -44,6 +47,17 @@ def doubt() -> int:
     offsets = [offset(), system_offset()] + ([_doubt[0]] if uptime() < _doubt[1] else [])
     ahead = offsets[0] - min(offsets)
     return ahead if ahead > SMALL_STEP else 0
+
+
+def vouch_for(time: int) -> None:
+    """A feed's rows are from about this time, which is ahead of `wall_time`."""
+    global _vouched
+    if abs(time - system_time()) < _CLOSE_ENOUGH:
+        _vouched = system_offset()
+
+
+def is_vouched_for() -> bool:
+    return _vouched is not None and abs(_vouched - system_offset()) <= SMALL_STEP
 
 
 def system_time() -> int:

@@ -17,7 +17,7 @@ from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.errors import ConfigError
 from wakeline.core.moments import DUE
 from wakeline.core.syncing import replacing
-from wakeline.core.units import DAY, MINUTE, SECOND, parse_duration
+from wakeline.core.units import DAY, HOUR, MINUTE, SECOND, parse_duration
 from wakeline.store.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,8 @@ class _Saved(BaseModel):
     stepped: tuple[int, int] | None = None
     # Offsets that were in force before, each with the moment until which it is remembered.
     earlier: list[tuple[int, int]] = []
+    # The last step that was followed and not taken back, and the moment when its alarm ends.
+    followed: tuple[int, int] | None = None
 
 
 class ClockKeeper:
@@ -69,7 +71,10 @@ class ClockKeeper:
         """Gives a step that should be followed now, or else 0."""
         saved, step = self._saved, _step_from(clock.offset())
         if not step:
-            alarms.end("clock_stepped", "")
+            if saved.followed and clock.uptime() < saved.followed[1]:
+                alarms.start("clock_stepped", "", self._cause(saved.followed[0]))
+            else:
+                alarms.end("clock_stepped", "")
             if saved.stepped or _step_from(saved.offset) or clock.uptime() > saved.at + MINUTE:
                 saved.offset, saved.stepped = clock.offset(), None
                 self._hold()
@@ -77,20 +82,27 @@ class ClockKeeper:
         if not saved.stepped or _step_from(saved.stepped[0]):
             saved.offset, saved.stepped = clock.offset(), (clock.system_offset(), clock.uptime())
             self._hold()
-        is_back = any(not _step_from(offset) for offset, _ in saved.earlier)
-        if is_back or clock.uptime() - saved.stepped[1] >= self._patience:
+        has_lasted = clock.uptime() - saved.stepped[1] >= self._patience
+        if has_lasted or self._is_back or clock.is_vouched_for():
             return step
-        cause = f"The system's clock was set {_size_of(step)}."
-        wait = f"Wakeline keeps its own time, unless that lasts {self._patience / SECOND:,.0f} s."
-        alarms.start("clock_stepped", "", f"{cause} {wait}")
+        alarms.start("clock_stepped", "", self._cause(step))
         return 0
 
     def follow(self, step: int) -> None:
         saved, before = self._saved, clock.offset()
+        saved.followed = None if self._is_back else (step, clock.uptime() + HOUR)
         saved.earlier.append((before, clock.uptime() + _DOUBTED_FOR))
         saved.offset, saved.stepped = before + step, None
         self._hold()
         log.warning("Following the system's clock, which was set %s.", _size_of(step))
+
+    @property
+    def _is_back(self) -> bool:
+        return any(not _step_from(offset) for offset, _ in self._saved.earlier)
+
+    def _cause(self, step: int) -> str:
+        wait = f"Wakeline follows a step that lasts {self._patience / SECOND:,.0f} s."
+        return f"The system's clock was set {_size_of(step)}. Check that it is right. {wait}"
 
     def _read(self) -> _Saved:
         new, up = _Saved(boot=clock.boot(), offset=clock.system_offset()), clock.uptime()

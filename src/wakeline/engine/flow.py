@@ -50,6 +50,8 @@ class Arrivals:
     gone: dict[str, pl.DataFrame] = field(default_factory=dict)
     # Whether the clock ends here, so that held rows must leave.
     is_last: bool = False
+    # How far a clock that has taken a step may be ahead.
+    doubt: int = 0
     # Whether the rows have their ORDER, as they do where several flows share an input.
     is_numbered: bool = False
     # By the name of each piece of state that counts silence.
@@ -189,7 +191,8 @@ class Flow:
             case HoldOperator():
                 if step not in self.holders:
                     return rows
-                return self.holders[step].step(rows, now, is_last=batch.arrivals.is_last)
+                is_last, doubt = batch.arrivals.is_last, batch.arrivals.doubt
+                return self.holders[step].step(rows, now, is_last=is_last, doubt=doubt)
             case OnceOperator():
                 passed = self.key_sets[step].step(rows, now)
                 if not self._database:

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import NOW, ORDER, TIME, TRACK
 from wakeline.core.errors import ConfigError
 from wakeline.core.moments import DUE
@@ -53,12 +54,15 @@ class Holder:
             return until
         return self._store.time_of_row(_MOST_ROWS_A_STEP, self._now, until) or until
 
-    def step(self, rows: pl.DataFrame, now: int, *, is_last: bool) -> pl.DataFrame:
+    def step(self, rows: pl.DataFrame, now: int, *, is_last: bool, doubt: int = 0) -> pl.DataFrame:
         """The rows that are due by `now`, or all at the last step, stamped with when they were."""
         now = NEVER if is_last else now
         leaving = self._released(now) if now >= self._soonest else []
         if rows.height:
             due = self._operator.due(rows, self._shown).alias(DUE)
+            if doubt and not self._operator.sorts:
+                # By a clock that may be ahead, a row may only look overdue.
+                due = (due + doubt).clip(upper_bound=wall_time() + self._operator.lag).clip(due)
             rows = rows.with_columns(pl.max_horizontal(due, NOW, self._not_before))
             self._added = rows.filter(pl.col(DUE) > now).sort(DUE, maintain_order=True)
             self._soonest = min(self._soonest, self._added[DUE][0] if len(self._added) else NEVER)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from wakeline.core.clock import doubt
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Stream, Table
 from wakeline.core.errors import under
@@ -167,7 +168,7 @@ class Streams(Inflow):
         waiting = [each.horizon(until) for each in self._streams.values()]
         before, until = self._now, min([until, *(each for each in waiting if each is not None)])
         self._now, self._down = max(before, until), []
-        arrivals = Arrivals(self._now, {})
+        arrivals = Arrivals(self._now, {}, doubt=doubt())
         for name, stream in self._streams.items():
             with under("feeds", name):
                 table = stream.take(self._now)

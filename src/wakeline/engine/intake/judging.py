@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.clock import vouch_for
 from wakeline.core.columns import HIDDEN, TIME, TRACK
 from wakeline.core.connector import Table
 from wakeline.core.rejects import reject
@@ -27,6 +28,8 @@ def judged(
     """The table of some records, which are numbered from 0, less the rows dated too far ahead."""
     rows, rejects, ahead = table.rows, table.rejects, None
     if (is_early := too_early(rows, received, max_future)) is not None:
+        if is_early.all():
+            vouch_for(rows[TIME][-1])
         dropped = number_in(rejects.filter("dropped")["place"])
         early = records.frame.remove(pl.col(NUMBER).is_in(dropped.implode())).filter(is_early)
         rejects = rejects.filter(~number_in(rejects["place"]).is_in(early[NUMBER].implode()))
