@@ -11,7 +11,9 @@ from threading import Event
 import psycopg
 import pytest
 
+from tests import harness
 from tests.outputs.receiver import receiver  # noqa: F401
+from tests.schedules.support import Folder
 from tests.servers import postgis  # noqa: F401
 from tests.serving import eventually, served, write_items
 from tests.workspace.support import VANS, copying, lines, van
@@ -114,6 +116,7 @@ def test_a_backup_overwrites_nothing_and_names_damage(tmp_path):
     (folder / ".wakeline").mkdir()
     (folder / ".wakeline/runs.sqlite").write_bytes(b"")
     (tmp_path / "taken").mkdir()
+    (folder / "outside.txt").symlink_to("../taken/mine.txt")
     (tmp_path / "taken/mine.txt").write_text("mine")
     for source, to, cause in (
         (folder, tmp_path / "taken", "exists"),
@@ -124,7 +127,8 @@ def test_a_backup_overwrites_nothing_and_names_damage(tmp_path):
         assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
     done = wakeline("backup", folder, tmp_path / "new")
     assert (done.returncode, "runs.sqlite' is damaged" in done.stderr) == (1, True), done.stderr
-    assert (tmp_path / "new/feeds/vans.yaml").exists()
+    assert not (tmp_path / "new/outside.txt").is_symlink()
+    assert (tmp_path / "new/outside.txt").read_text() == "mine"
     assert sorted(each.name for each in tmp_path.iterdir()) == ["fleet", "new", "taken"]
 
 
@@ -161,3 +165,38 @@ def test_a_state_that_is_cut_is_never_taken_for_a_new_one(tmp_path, size):
     assert (done.returncode, done.stdout) == (1, "")
     assert "state.sqlite' is damaged" in done.stderr
     assert state.stat().st_size == size
+
+
+def test_a_backup_names_damage_that_is_deep_in_a_file(tmp_path):
+    folder = Folder(tmp_path / "fleet")
+    folder.store(harness.van(1))
+    folder.write()
+    folder.run()
+    state = folder.root / ".wakeline/analytics/job/state.sqlite"
+    whole = state.read_bytes()
+    state.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\xff"))
+    (part,) = folder.root.glob("layers/vans/history/*.parquet")
+    part.unlink()
+    done = wakeline("backup", folder.root, tmp_path / "backup")
+    assert done.returncode == 1
+    assert f"{state}' is damaged" in done.stderr
+    assert f"{part}' is damaged: it is missing" in done.stderr
+
+
+def test_new_rows_only_reads_what_a_layer_takes_after_it_was_put_back(tmp_path):
+    def store(*numbers):
+        folder.store(*(harness.van(n, v=n) for n in numbers))
+
+    folder = Folder(tmp_path / "fleet")
+    layer = folder.root / "layers/vans"
+    folder.write()
+    store(1)
+    shutil.copytree(layer, tmp_path / "saved")
+    store(2, 3)
+    folder.run()
+    shutil.rmtree(layer)
+    shutil.copytree(tmp_path / "saved", layer)
+    store(4, 5, 6)
+    for _ in range(2):
+        folder.run()
+    assert [row["v"] for row in folder.rows()] == [1, 2, 3, 4, 5, 6]

@@ -18,4 +18,6 @@ def backup_command(
     backup = back_up(folder, to)
     print(f"Copied {backup.files:,} files, {backup.size / 1e6:,.1f} MB, to {to}.", file=sys.stderr)
     if backup.damage:
-        raise RunError(" ".join(backup.damage), hint="The backup has the same damage.")
+        raise RunError(
+            " ".join(dict.fromkeys(backup.damage)), hint="The backup has the same damage."
+        )

@@ -56,7 +56,7 @@ class DamagedFileError(RunError):
     """One of Wakeline's own files is not as it was written."""
 
     def __init__(self, path: object, cause: str) -> None:
-        hint = "Restore a backup. The manual's page on operations says what removing it would lose."
+        hint = "Restore the whole workspace, or see the manual's page on operations."
         super().__init__(f"'{path}' is damaged: {cause}.", hint=hint)
 
 

@@ -20,13 +20,14 @@ from threading import Event
 from typing import Any, BinaryIO
 
 from wakeline.core.clock import wall_time
-from wakeline.core.errors import ConfigError, RunError
+from wakeline.core.errors import ConfigError, DamagedFileError, RunError
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE
 from wakeline.core.syncing import sync_file, sync_folder
 from wakeline.core.units import SECOND
 from wakeline.engine.inflow import cursor_note
 from wakeline.store.checkpoints import STATE_FILE
 from wakeline.store.database import check_not_emptied
+from wakeline.store.layers import Layers
 from wakeline.workspace.errors import explained
 
 _DATABASES = (".sqlite", ".db")
@@ -45,7 +46,7 @@ _BYTES_AT_ONCE = 2**20
 class Backup:
     files: int = 0
     size: int = 0
-    # Why some databases were copied as plain files.
+    # What is wrong with the files that are damaged. They are copied all the same.
     damage: list[str] = field(default_factory=list)
 
 
@@ -129,18 +130,29 @@ class _Snapshot:
             try:
                 with closing(sqlite3.connect(copy)) as target:
                     source.backup(target)
+                    if cause := _damage_in(target):
+                        self._backup.damage.append(DamagedFileError(path, cause).message)
             except sqlite3.Error as error:
                 raise RunError(f"Cannot copy '{path}': {error}.") from None
             source.close()
             self._finish(copy, path.stat() if path.exists() else copy.stat())
         for path, (file, facts) in self._files.items():
             self._copy_file(path, file, facts)
+        with closing(Layers(self._to / LAYERS)) as layers:
+            for layer in filter(None, map(layers.open, layers.names())):
+                if damage := layer.damage():
+                    self._backup.damage.append(
+                        damage.message.replace(str(self._to), str(self._root))
+                    )
         for folder in (*self._folders, self._to):
             sync_folder(folder)
         return self._backup
 
     def _top(self, path: Path) -> str:
         return path.relative_to(self._root).parts[0]
+
+    def _leads_out(self, link: Path) -> bool:
+        return not link.resolve().is_relative_to(self._root.resolve())
 
     def _is_database(self, path: Path) -> bool:
         return path.suffix in _DATABASES and self._top(path) in (STATE, LAYERS) and path.is_file()
@@ -159,7 +171,7 @@ class _Snapshot:
                 raise _MovedError(path) from None
             if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise RunError(f"Cannot use '{path}': {error}.") from None
-            self._backup.damage.append(f"'{path}' is damaged: {error}.")
+            self._backup.damage.append(DamagedFileError(path, str(error)).message)
         else:
             return connection
         return None
@@ -175,8 +187,8 @@ class _Snapshot:
         if _is_folder(self._root, path):
             copy.mkdir(stat.S_IMODE(path.stat().st_mode) | stat.S_IRWXU)
             self._folders.append(copy)
-        elif path.is_symlink():
-            copy.symlink_to(path.readlink())
+        elif path.is_symlink() and not (path.is_file() and self._leads_out(path)):
+            copy.symlink_to(path.resolve() if self._leads_out(path) else path.readlink())
         elif path.is_file():
             file = self._open.enter_context(path.open("rb"))
             if may_wait:
@@ -216,10 +228,18 @@ def _walk(root: Path, folder: Path | None = None) -> Iterator[Path]:
 
 
 def _is_folder(root: Path, path: Path) -> bool:
-    """The workspace's own folders may be links to another disk. Other links stay links."""
+    """The workspace's own folders may be links to another disk. Other folders' links stay."""
     is_followed = path.parent == root and path.name in (STATE, LAYERS, DATA, *KINDS)
     is_followed |= path.parent == root / LAYERS
     return path.is_dir() and (is_followed or not path.is_symlink())
+
+
+def _damage_in(database: sqlite3.Connection) -> str | None:
+    try:
+        ((verdict,),) = database.execute("PRAGMA quick_check(1)")
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return None if verdict == "ok" else "some of its pages make no sense"
 
 
 def _connect(path: Path, wait_s: float) -> sqlite3.Connection:

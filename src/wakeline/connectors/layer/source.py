@@ -62,13 +62,20 @@ class LayerSource(NamedLayer, GrowingSource):
 
     def since(self, cursor: JsonValue, wanted: Wanted) -> tuple[Pieces, JsonValue]:
         snapshot, after = self._snapshot(), 0
+        epochs = snapshot.state.epochs
         match cursor:
-            case [str(identity), int(position)]:
-                after = snapshot.position_of(Cursor(identity, position))
+            case [str(identity), int(position), *rest]:
+                known = rest[0] if rest and isinstance(rest[0], int) else 0
+                # All that a writer stored which began after the last run is new.
+                new = [start for began, start in epochs if began > known]
+                after = snapshot.position_of(Cursor(identity, min([position, *new])))
         query = Query(where=pl.col(position_column(snapshot.state)) > after)
         if after and snapshot.state.keep == "all":
             _warn_of_missed(snapshot, after)
-        return self._pieces(snapshot, wanted, query), [*snapshot.cursor]
+        return self._pieces(snapshot, wanted, query), [
+            *snapshot.cursor,
+            max(epochs, default=[0])[0],
+        ]
 
     def _snapshot(self) -> Snapshot:
         layers = Layers(self._folder.parent)

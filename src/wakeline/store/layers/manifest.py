@@ -13,6 +13,7 @@ import polars as pl
 from wakeline.core.errors import DamagedFileError, DiskFullError, RunError
 from wakeline.core.output import epochs_of
 from wakeline.core.schema import Schema, conform
+from wakeline.core.units import wall_time
 from wakeline.store import schemas
 from wakeline.store.database import Database, from_blob, to_blobs
 from wakeline.store.layers.parts import POLARS_ERRORS, Part
@@ -25,6 +26,7 @@ FILE = "layer.sqlite"
 
 _FORMAT_VERSION = 2
 _MOST_CHUNKS = 32
+_MOST_EPOCHS = 32
 _TABLES = (
     schemas.TABLE,
     "TABLE state (json TEXT)",
@@ -113,6 +115,7 @@ class Manifest:
         self._inode = self._size = 0
         self._seen: Snapshot | None = None
         self._seen_json = ""
+        self._epoch = 0
 
     def snapshot(self) -> Snapshot:
         with self._using() as database, database.reading():
@@ -128,14 +131,18 @@ class Manifest:
         with self._using() as database, database.transaction():
             edit = Edit(database, self._read(database))
             yield edit
-            if edit.state != edit.before.state:
-                database.run("UPDATE state SET json = ?", edit.state.model_dump_json())
+            state, position = edit.state, edit.before.state.position
+            if state.position > position and self._epoch not in dict(state.epochs):
+                self._epoch = max([wall_time(), *(began + 1 for began, _ in state.epochs)])
+                state.epochs = [*state.epochs, (self._epoch, position)][-_MOST_EPOCHS:]
+            if state != edit.before.state:
+                database.run("UPDATE state SET json = ?", state.model_dump_json())
 
     def close(self) -> None:
         with self._turn:
             if self._database:
                 self._database.close()
-            self._database, self._seen = None, None
+            self._database, self._seen, self._epoch = None, None, 0
 
     def __del__(self) -> None:
         self.close()

@@ -43,6 +43,9 @@ class State(BaseModel, defer_build=True):
     # The highest position in stored order, and the highest number of a track, ever given.
     position: int = 0
     tracks: int = 0
+    # Of the last writers, when each began and at which position. A copy that is put back gives
+    # positions out again, but to another writer.
+    epochs: list[tuple[int, int]] = []
 
     # Each of these rises when that happens. Readers compare them with what they saw before.
     tail_cuts: int = 0
