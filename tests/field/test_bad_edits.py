@@ -6,6 +6,7 @@ import sys
 
 import httpx
 
+from tests.outputs.receiver import receiver  # noqa: F401
 from tests.serving import eventually, served, write_items
 from tests.workspace.support import DEPOT, INSIDE, OUTSIDE, VANS, copying, lines, van, visiting
 
@@ -183,3 +184,27 @@ def test_an_analytic_that_runs_but_can_give_no_alert_raises_an_alarm(tmp_path):
         eventually(lambda: "old settings" in alarms("watch").get("analytic_down", ""), "the alarm")
         server.client.post("/api/analytics/watch/start?fresh=true")
         eventually(lambda: not alarms("watch"), "the alarm's end")
+
+
+def test_rows_that_a_rename_leaves_behind_raise_an_alarm(tmp_path, receiver):  # noqa: F811
+    def stranded():
+        found = server.client.get("/api/status").json()["alarms"]
+        found += [a for each in server.client.get("/api/analytics").json() for a in each["alarms"]]
+        return {each["item"] for each in found if each["trouble"] == "rows_stranded"}
+
+    def sending(name):
+        return {"outputs": {name: {"type": "webhook", "from": "vans", "url": receiver.url}}}
+
+    folder = tmp_path / "fleet"
+    write_items(folder, feeds={"vans": VANS}, analytics={"watch": sending("hook")})
+    receiver.answer = lambda request: 503
+    with served(folder) as server:
+        server.client.post("/ingest/vans", json=[van(1)])
+        eventually(lambda: receiver.requests, "a first attempt")
+        write_items(folder, analytics={"watch": sending("renamed")})
+        eventually(lambda: stranded() == {"hook"}, "the output's alarm")
+        (folder / "analytics/watch.yaml").rename(folder / "analytics/other.yaml")
+        eventually(lambda: stranded() == {"analytics/watch"}, "the analytic's alarm")
+        receiver.answer = lambda request: 204
+        write_items(folder, analytics={"watch": sending("hook")})
+        eventually(lambda: receiver.numbers() == [1] and not stranded(), "the row")

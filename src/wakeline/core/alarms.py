@@ -25,6 +25,7 @@ Trouble = Literal[
     "recipient_stuck",
     "rows_refused",
     "rows_dropped",
+    "rows_stranded",
     "disk_full",
     "file_damaged",
     "clock_stepped",

@@ -22,6 +22,7 @@ from wakeline.workspace.items import Items
 from wakeline.workspace.keeping.keeper import Keeper
 from wakeline.workspace.keeping.runs import RunHistory
 from wakeline.workspace.keeping.scheduler import Scheduler
+from wakeline.workspace.keeping.stranded import stranded_rows
 from wakeline.workspace.keeping.watch import Watch
 from wakeline.workspace.switches import Switches
 
@@ -214,6 +215,9 @@ class Supervisor:
             self._trim_at = now + TRIM_EVERY_S
             keepers = {**self.items.leaving, **self.items.analytics}.values()
             started = {each.name for each in keepers if each.attempts or not each.is_stopped}
+            with self._chores.apart(stranded_rows):
+                known = {each.name for each in keepers}
+                self.alarms.keep(["rows_stranded"], stranded_rows(self._root, known))
             for key, feed in self.feeds.hosted.items():
                 with self._chores.apart(("feeds", key)):
                     feed.trim(wall_time(), started)

@@ -130,7 +130,8 @@ class Running:
         # Nothing else would end the restored alarms of items that an edit has removed.
         refreshed = [name for name, each in definition.sources.items() if each.refresh]
         for trouble, item in list(self.alarms.active):
-            if item not in {"", *outputs, *definition.feeds, *definition.steps, *refreshed}:
+            is_known = item in {"", *outputs, *definition.feeds, *definition.steps, *refreshed}
+            if not is_known and trouble != "rows_stranded":
                 self.alarms.end(trouble, item)
 
         # Closed before the outbox, so that nothing more is acknowledged while that drains.

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from wakeline.core.alarms import Alarms
+from wakeline.core.alarms import Alarms, Trouble
 from wakeline.core.errors import DiskFullError, RunError
 from wakeline.core.output import Delivery, Output
 from wakeline.core.schema import Schema
@@ -166,9 +166,13 @@ class Outbox:
                 thread.start()
 
     def _note_removed(self) -> None:
+        stranded: dict[tuple[Trouble, str], str] = {}
         for queue in self._queues.all():
             if queue.output in self._couriers:
                 continue
+            if queued := queue.standing().queued:
+                cause = f"{queued:,} row(s) wait for it, and go on once an output has this name."
+                stranded["rows_stranded", queue.output] = f"There is no such output now. {cause}"
             self._alarms.end("output_stuck", queue.output)
             self._alarms.end("recipient_stuck", queue.output)
             self._alarms.end("rows_refused", queue.output)
@@ -178,6 +182,7 @@ class Outbox:
                     " `wakeline rejected` lists them.",
                     *(queue.output, f"{kept:,}"),
                 )
+        self._alarms.keep(["rows_stranded"], stranded)
 
     def _wait_for(self, couriers: Sequence[Courier], patience: float | None, stop: Event) -> None:
         began = time.monotonic()
