@@ -255,6 +255,37 @@ def test_only_a_change_feed_starts_from_a_cursor(polls, begin, options, replies,
     assert " ".join(each.query.removeprefix("cursor=") or "-" for each in requests) == queries
 
 
+@pytest.mark.parametrize("end", [rows(next=None), b'{"items": []}', (204, {}, b"")])
+@pytest.mark.parametrize("newest", [0, 2, 99])
+def test_a_change_feed_whose_empty_page_has_no_cursor(polls, begin, end, newest):
+    def answer(request):
+        after = int(request.query.removeprefix("cursor=") or max(total - newest, 0))
+        page = range(after, min(after + 3, total))
+        return rows(*page, next=str(after + len(page))) if page or not request.query else end
+
+    begin(answer, paging={"by": "cursor", "path": "next"})
+    found, total = [], 0
+    for more in (0, 1, 0, 1, 2, 0, 8, 0, 1, 7):
+        total += more
+        polls.begin(polls.feed)
+        found += polls.poll()
+    assert found == list(map(str, range(total)))
+
+
+@pytest.mark.parametrize("stale", [rows(next=None), (410, {}, b""), (500, {}, b"")])
+def test_a_listing_that_ends_with_an_empty_page_starts_again(polls, begin, stale):
+    def answer(request):
+        if not request.query:
+            return rows(f"van {poll}", "parked", next=f"c{poll}")
+        return rows(next=None) if request.query == f"cursor=c{poll}" else stale
+
+    begin(answer, paging={"by": "cursor", "path": "next"})
+    found = []
+    for poll in range(3):  # noqa: B007
+        found += polls.poll()
+    assert found == ["van 0", "parked", "van 1", "van 2"]
+
+
 def test_a_change_feeds_backlog_comes_over_several_polls(polls, begin):
     replies = [rows(next=0), rows(next=0), *(rows(n, next=n) for n in (1, 2, 3)), rows(next=3)]
     begin(*replies, paging={"by": "cursor", "path": "next", "max_pages": 2})

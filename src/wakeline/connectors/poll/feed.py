@@ -81,7 +81,8 @@ class PollFeed(PolledFeed):
     @property
     def may_resume(self) -> bool:
         """Whether it may be a change feed, whose last cursor starts the next poll."""
-        has_cursor = self.paging is not None and self.paging.by == "cursor" and self.paging.resume
+        paging = self.paging
+        has_cursor = paging is not None and paging.by == "cursor" and paging.resume is not False
         return has_cursor and not (self.snapshot or self.uses_last_poll)
 
     def _starting_from(self, saved: JsonValue) -> JsonValue:

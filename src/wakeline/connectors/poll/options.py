@@ -75,9 +75,9 @@ class Paging(Options):
     on until one is empty."""
     max_pages: int = Field(default=1000, gt=0)
     """A poll with more pages than this fails. A change feed goes on with the next poll."""
-    resume: bool = True
-    """Whether a cursor that comes with an empty page, or is given back unchanged, starts the next
-    poll, as in a change feed. It never does with `snapshot` or `{last_poll}`."""
+    resume: bool | None = None
+    """Whether the last cursor starts the next poll, as in a change feed. By default the last page
+    tells. It never does with `snapshot` or `{last_poll}`."""
 
     @property
     def is_numbered(self) -> bool:
