@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ from pydantic import PrivateAttr
 from wakeline.analytic.catalog import component
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.validation import validated
-from wakeline.analytic.origins import ORIGIN, Origins, is_pandas, numbered
+from wakeline.analytic.origins import ORIGIN, Origins, is_pandas, numbered, to_pandas
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.analytic.reporting import reporting
@@ -23,6 +24,7 @@ from wakeline.core.reading import InputOptions
 from wakeline.core.schema import Key, Schema, conform
 from wakeline.engine.outcome import REJECTED
 from wakeline.formats.rows import from_frame, to_table
+from wakeline.formats.rows.values import has_other_types
 from wakeline.geo.encode import to_wkb, to_wkt
 
 _ROWS, _RESULT, _WITH = "frame", "result", "with_"
@@ -45,8 +47,22 @@ class _FrameSource(Source):
     _number: int | None = PrivateAttr(default=None)
 
     def load(self, needs: Set[Key]) -> Table:
-        table = to_table([from_frame(self.data, self)], self, needs)
+        records = from_frame(self.data, self)
+        table = to_table([replace(records, untyped=self._of_mixed_types())], self, needs)
+        # Text stays text, but a step that needs numbers converts it, as it does a source's.
+        typed = {self.name_of(name) for name, each in self.fields.items() if each.type}
+        texts = {name for name, kind in table.schema.fields.items() if kind == pl.String} - typed
+        odd = table.schema.derived | {name for name in texts if has_other_types(table.rows[name])}
+        table = replace(table, schema=replace(table.schema, derived=odd))
         return table if self._number is None else numbered(table, self._number)
+
+    def _of_mixed_types(self) -> frozenset[str]:
+        if not is_pandas(self.data):
+            return frozenset()
+        from pandas.api.types import infer_dtype
+
+        objects = ((name, values) for name, values in self.data.items() if values.dtype == object)
+        return frozenset(str(n) for n, values in objects if infer_dtype(values).startswith("mixed"))
 
 
 class _Result(NamedTuple):
@@ -88,7 +104,8 @@ def to_geopandas(result: Any, /, step: str | None = None, **settings: Any) -> An
     if not schema.has("position"):
         raise ConfigError("These rows have no geometry.", hint="Name a `step` whose rows have.")
     rows = rows.sort(ORIGIN) if ORIGIN in rows else rows
-    return Origins([result], rows, read.get(_ROWS)).indexed(_with_shapes(rows, schema))
+    origins = Origins([result], rows, read.get(_ROWS))
+    return origins.indexed(origins.restored(_with_shapes(rows, schema), _set_in(settings)))
 
 
 def frame_tool(kind: str) -> FrameTool:
@@ -114,7 +131,11 @@ def frame_tool(kind: str) -> FrameTool:
         result = _run(Definition({"sources": sources, "steps": steps, "outputs": outputs}))
         given = [each["data"] if isinstance(each, Mapping) else each for each in frames]
         in_time_order = kind in _IN_TIME_ORDER and settings.get("emit") != "all"
-        return _returned(given, result, in_time_order=in_time_order, is_filter=kind in _FILTERS)
+        own = frame if isinstance(frame, Mapping) else {}
+        retyped = _set_in(reading, own, settings if kind == "calculate_field" else {})
+        return _returned(
+            given, result, retyped, in_time_order=in_time_order, is_filter=kind in _FILTERS
+        )
 
     call.__name__ = call.__qualname__ = kind
     call.__doc__ = inspect.getdoc(tool)
@@ -130,6 +151,11 @@ def _source(name: str, given: Any, reading: Mapping[str, Any], number: int | Non
         source = validated(_FrameSource, settings, Path())
     source._number = number
     return source
+
+
+def _set_in(*settings: Mapping[str, Any]) -> set[str]:
+    """The fields whose types or values the user has asked to change."""
+    return {name for each in settings for name in each.get("fields") or ()}
 
 
 def _run(definition: Definition) -> _Result:
@@ -149,13 +175,18 @@ def _run(definition: Definition) -> _Result:
 
 
 def _returned(
-    given: Sequence[Any], result: _Result, *, in_time_order: bool, is_filter: bool
+    given: Sequence[Any],
+    result: _Result,
+    retyped: Set[str],
+    *,
+    in_time_order: bool,
+    is_filter: bool,
 ) -> Any:
     rows = result.rows
     if ORIGIN in rows and not in_time_order:
         rows = rows.sort(ORIGIN, nulls_last=True, maintain_order=True)
     origins = Origins(given, rows, result.read.get(_ROWS))
-    table = origins.indexed(_like(given[0], rows, result.schema))
+    table = origins.indexed(origins.restored(_like(given[0], rows, result.schema), retyped))
     is_row_for_row = result.rejected and not (in_time_order or is_filter)
     return origins.with_gaps(table, result.rejected) if is_row_for_row else table
 
@@ -167,7 +198,7 @@ def _like(original: Any, rows: pl.DataFrame, schema: Schema) -> Any:
     fields = conform(rows, schema.fields)
     if schema.has("position") and not schema.geometry_in_fields:
         fields = fields.with_columns(to_wkt(rows).alias(_geometry_field(schema)))
-    return fields.to_pandas() if is_pandas(original) else fields
+    return to_pandas(fields) if is_pandas(original) else fields
 
 
 def _with_shapes(rows: pl.DataFrame, schema: Schema) -> Any:
@@ -176,7 +207,7 @@ def _with_shapes(rows: pl.DataFrame, schema: Schema) -> Any:
 
     name = _geometry_field(schema)
     shapes = geopandas.GeoSeries.from_wkb(to_wkb(rows).to_numpy(), crs=4326)
-    table = conform(rows, schema.fields).to_pandas().assign(**{name: shapes})
+    table = to_pandas(conform(rows, schema.fields)).assign(**{name: shapes})
     return geopandas.GeoDataFrame(table, geometry=name)
 
 

@@ -208,7 +208,7 @@ def _conversion_hint(value: Value, kind: Kind) -> str:
     if value.kind in (Kind.OTHER, Kind.MONTHS):
         return ""
     if kind is Kind.TEXT and value.is_constant and value.kind in NUMBERS:
-        return f"Put it in single quotes, '{value.label}', or CAST the text AS FLOAT."
+        return "If the text holds numbers, CAST it AS FLOAT. In quotes, '100' comes before '20'."
     if kind is Kind.SECONDS and value.is_constant and value.kind is Kind.TEXT:
         return f"Write INTERVAL {value.label}."
     if kind in NUMBERS and value.is_constant and value.kind is Kind.TEXT:

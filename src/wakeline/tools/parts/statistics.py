@@ -23,6 +23,8 @@ ADDED, LEAST, MOST, HIGH, LOW = (
 )
 COUNT = f"{ADDED}rows"
 _MEMBERS = f"{HIDDEN}members"
+# Of the largest 64-bit number.
+_RANK_DIGITS = 20
 
 
 def merged(partials: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
@@ -108,6 +110,8 @@ class _Summarized:
         values = values.cast(self._kind, strict=False)
         if self._kind.is_float():
             values = _finite(values)
+        elif self._kind == pl.String:
+            values = _ranks(values) + values
         if self.chosen - {"sum", "mean"}:
             found |= {self._least: values, self._most: values}
         if self.chosen - {"min", "max", "range"}:
@@ -126,7 +130,8 @@ class _Summarized:
 
     def result(self, statistic: Statistic, groups: pl.DataFrame) -> pl.Series:
         if statistic in ("min", "max"):
-            return groups[self._least if statistic == "min" else self._most]
+            found = groups[self._least if statistic == "min" else self._most]
+            return found.str.slice(_RANK_DIGITS) if self._kind == pl.String else found
         if statistic == "range":
             return groups[self._most] - groups[self._least]
         count, total = groups[self._count], self._sum("sum", groups)
@@ -146,6 +151,15 @@ class _Summarized:
     def _sum(self, what: str, groups: pl.DataFrame) -> tuple[Floats, Floats]:
         high, low = (floats(groups[f"{part}{what}:{self.name}"]) for part in (HIGH, LOW))
         return high, low
+
+
+def _ranks(texts: pl.Series) -> pl.Series:
+    """Digits that put texts which spell numbers in their order, and ahead of all words."""
+    numbers = pl.select(as_number(pl.lit(texts))).to_series()
+    bits = floats(numbers.fill_null(0)).view(np.uint64)
+    sign = np.uint64(2**63)
+    ranks = pl.Series(np.where(bits >= sign, ~bits, bits | sign)).set(numbers.is_null(), 2**64 - 1)
+    return ranks.cast(pl.String).str.zfill(_RANK_DIGITS)
 
 
 def _finite(values: pl.Series) -> pl.Series:
