@@ -11,8 +11,10 @@ import polars as pl
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from markupsafe import Markup
 
-from wakeline.connectors.template_limits import BoundedSandbox, OverLimitError
+from wakeline.connectors.template_limits import OverLimitError
+from wakeline.connectors.template_values import ConvertingSandbox
 from wakeline.core.errors import ConfigError, NoSuchFieldError, suggest
+from wakeline.core.output import EVENT_ID
 from wakeline.core.schema import Schema
 from wakeline.formats.encoders import json_lines
 from wakeline.formats.encoders.fields import fields_with_wkt
@@ -22,7 +24,7 @@ Row = Mapping[str, Any]
 
 # For names that Jinja cannot spell: `row["Vessel Type"]`.
 _WHOLE_ROW = "row"
-_NULL_IN_NULL_OUT = ("abs", "capitalize", "lower", "round", "title", "trim", "upper")
+_NULL_IN_NULL_OUT = ("capitalize", "lower", "title", "trim", "upper")
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 
 
@@ -43,6 +45,7 @@ class Template:
             tree = environment.bounded_parse(text)
             self._names = meta.find_undeclared_variables(tree)
             self._names_in_row = set(_names_in_row(tree))
+            self._called = self._names & set(_names_called(tree))
             self._render = environment.bounded_template(_escaped(tree, escape))
         except OverLimitError as error:
             raise ConfigError(f"This template is too long: {error}.") from None
@@ -57,9 +60,18 @@ class Template:
                 "This template is nested too deeply, repeats an argument or has too long a number."
             ) from None
 
-    def check(self, schema: Schema) -> None:
-        fields = fields_with_wkt(schema.empty(), schema).columns
-        for name in sorted((self._names - {_WHOLE_ROW} | self._names_in_row) - {*fields}):
+    def check(self, schema: Schema | None) -> None:
+        """With no schema, the rows are taken to have the fields that it names."""
+        for name in sorted(self._called):
+            hint = "A loop goes over a field, or over a list such as [1, 2, 3]."
+            raise ConfigError(
+                f"Templates have no function '{name}'.", hint=hint if name == "range" else ""
+            )
+        named = self._names - {_WHOLE_ROW} | self._names_in_row
+        fields = sorted({*named, EVENT_ID})
+        if schema is not None:
+            fields = fields_with_wkt(schema.empty(), schema).columns
+        for name in sorted(named - {*fields}):
             raise NoSuchFieldError(name, suggest(name, fields))
         self._try(dict.fromkeys(fields, 1))
 
@@ -81,6 +93,8 @@ class Template:
             text = self._filled(sample)
         except OverLimitError as error:
             raise ConfigError(f"This template does too much for one row: {error}.") from None
+        except RecursionError:
+            raise ConfigError("This template calls a macro within itself without end.") from None
         except Exception:
             # The sample's values need not be of the kinds that the template expects.
             return
@@ -91,8 +105,8 @@ class Template:
             )
 
 
-def _environment() -> BoundedSandbox:
-    environment = BoundedSandbox(undefined=StrictUndefined)
+def _environment() -> ConvertingSandbox:
+    environment = ConvertingSandbox(_text, undefined=StrictUndefined)
     filters: dict[str, Any] = environment.filters
     filters |= {name: _passing_null(filters[name]) for name in _NULL_IN_NULL_OUT}
     filters |= {
@@ -117,6 +131,11 @@ def _escaped(tree: nodes.Template, escape: Escape) -> nodes.Template:
                 name = "as_json_text" if escape == "json" and is_in_quotes else f"as_{escape}"
                 output.nodes[position] = nodes.Filter(node, name, [], [], None, None, lineno=1)
     return tree
+
+
+def _names_called(tree: nodes.Template) -> Iterator[str]:
+    calls = tree.find_all(nodes.Call)
+    return (call.node.name for call in calls if isinstance(call.node, nodes.Name))
 
 
 def _names_in_row(tree: nodes.Template) -> Iterator[str]:

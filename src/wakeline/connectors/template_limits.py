@@ -140,21 +140,21 @@ class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
             cost = nodes.Const(sum(map(_written_size, node.find_all(nodes.Node))))
-            node.body.insert(0, nodes.ExprStmt(_through("_turn", cost), lineno=node.lineno))
+            node.body.insert(0, nodes.ExprStmt(through("_turn", cost), lineno=node.lineno))
             if isinstance(node, nodes.For) and node.test:
-                node.test = nodes.And(_through("_turn", cost), node.test, lineno=node.lineno)
+                node.test = nodes.And(through("_turn", cost), node.test, lineno=node.lineno)
         holder = node.node if isinstance(node, nodes.Getitem | nodes.Getattr) else None
         super().generic_visit(node)
         if isinstance(node, nodes.Getitem | nodes.Getattr):
             # `row["a"]` costs what that field does, and not the whole row.
             node.node = holder if isinstance(holder, nodes.Name) else node.node
-            return _through("_charged", node)
+            return through("_charged", node)
         is_read = isinstance(node, nodes.Name) and node.ctx == "load"
-        return _through("_charged", node) if is_read else node
+        return through("_charged", node) if is_read else node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=1)
+def through(name: str, node: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=1)
 
 
 def _written_size(node: nodes.Node) -> int:

@@ -32,7 +32,7 @@ _WHERE = "A field may stand for a recipient: in the path, or after `to=`."
 
 
 class Address:
-    def __init__(self, url: str, schema: Schema) -> None:
+    def __init__(self, url: str, schema: Schema | None) -> None:
         parts = _SLOT.split(url)
         self._fixed, self._slots = parts[::2], [Template(slot) for slot in parts[1::2]]
         for number, slot in enumerate(self._slots, 1):

@@ -42,10 +42,17 @@ class NotifyOutput(Output):
     def check(self, schema: Schema, *, live: bool) -> None:
         self._messenger(self.sent_schema(schema))
 
+    def check_without_fields(self) -> None:
+        self._messenger_parts(None)
+
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         return self._messenger(schema)
 
     def _messenger(self, schema: Schema) -> Appender:
+        addresses, templates = self._messenger_parts(schema)
+        return Messenger(schema, addresses, *templates)
+
+    def _messenger_parts(self, schema: Schema | None) -> tuple[list[Address], list[Template]]:
         require("apprise", "notify", "Sending messages")
         addresses, templates = [], []
         for position, url in enumerate(self.to):
@@ -55,4 +62,4 @@ class NotifyOutput(Output):
             with under(key):
                 templates.append(Template(text))
                 templates[-1].check(schema)
-        return Messenger(schema, addresses, *templates)
+        return addresses, templates

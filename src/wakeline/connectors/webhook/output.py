@@ -74,7 +74,12 @@ class WebhookOutput(Output):
         return headers
 
     def check(self, schema: Schema, *, live: bool) -> None:
-        sent = self.sent_schema(schema)
+        self._check_body(self.sent_schema(schema))
+
+    def check_without_fields(self) -> None:
+        self._check_body(None)
+
+    def _check_body(self, sent: Schema | None) -> None:
         with under("body"):
             if template := self._template():
                 template.check(sent)
