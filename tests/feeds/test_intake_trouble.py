@@ -2,6 +2,7 @@ import json
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import polars as pl
 import pytest
@@ -83,6 +84,24 @@ def test_messages_that_are_no_rows_are_an_alarm_only_when_nothing_else_comes(
         assert consumer.stream.health["cause"] is None
     put([stranger])
     assert eventually(lambda: consumer.alarms) == [("key_field_gone", True)]
+
+
+def an_hour_ahead(track):
+    return message(track, t=(datetime.now(UTC) + timedelta(hours=1)).isoformat())
+
+
+@pytest.mark.parametrize("others", [[], [message("b")]])
+def test_rows_that_stay_dated_ahead_are_an_alarm(consumer, put, others):
+    put([message("a")])
+    for _ in range(10):
+        assert consumer.stream.health["cause"] is None
+        put(others)
+        put([an_hour_ahead("a")])
+    assert eventually(lambda: consumer.alarms) == [("key_field_gone", True)]
+    assert "about 1 h ahead. Check the feed's `time_zone`" in consumer.stream.health["cause"]
+    assert consumer.stream.inbox.is_keyless == (not others)
+    put([message("a")])
+    eventually(lambda: consumer.alarms[1:] == [("key_field_gone", False)])
 
 
 def test_a_connection_that_keeps_dropping_is_one_alarm(consumer, monkeypatch):

@@ -98,8 +98,14 @@ def test_a_row_dated_ahead_is_one_record_that_goes_back_once(tmp_path):
         shown = map(json.loads, command("rejected", file).stdout.splitlines())
         assert [(row["id"], row["status"]) for row in shown] == records[::-1]
         assert [resend(server, item, ids=[near]) for item in items] == [0, 0, 0]
+        # It fails again, and is still one row.
+        assert resend(server, "feeds/vans", ids=[far]) == 1
         send(fix(6))
         until_written(folder, [0, 1, 4, 5, 2, 6])
+        assert [status for _, status in listed(server, "feeds/vans")].count("rejected") == 1
+        assert get(server, "feeds/vans")["status"]["feeds"]["vans"]["rejected"] == 2
+        eventually(lambda: get(server, "analytics/a")["status"]["counts"]["read"] == 2)
+        assert counts() == (2, 1)
 
 
 @pytest.mark.parametrize("was_resent", [False, True])
