@@ -208,7 +208,11 @@ def _conversion_hint(value: Value, kind: Kind) -> str:
     if value.kind in (Kind.OTHER, Kind.MONTHS):
         return ""
     if kind is Kind.TEXT and value.is_constant and value.kind in NUMBERS:
-        return "If the text holds numbers, CAST it AS FLOAT. In quotes, '100' comes before '20'."
+        # As text, '100' is less than '20'.
+        return (
+            "If the text holds amounts, CAST it AS FLOAT. Only to test a code with = or IN, "
+            f"write '{value.label}'."
+        )
     if kind is Kind.SECONDS and value.is_constant and value.kind is Kind.TEXT:
         return f"Write INTERVAL {value.label}."
     if kind in NUMBERS and value.is_constant and value.kind is Kind.TEXT:
