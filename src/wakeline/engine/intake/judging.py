@@ -19,11 +19,7 @@ _REASON = f"{HIDDEN}reason"
 
 
 def judged(
-    table: Table,
-    records: Records,
-    received: int,
-    max_future: int | None,
-    watch: KeyWatch | None = None,
+    table: Table, records: Records, received: int, max_future: int | None, watch: KeyWatch
 ) -> Table:
     """The table of some records, which are numbered from 0, less the rows dated too far ahead."""
     rows, rejects, ahead = table.rows, table.rejects, None
@@ -40,7 +36,7 @@ def judged(
             rows.filter(~is_early),
             pl.concat([rejects, reject(early, pl.col(_REASON), place)]),
         )
-    if watch and TRACK in rows:
+    if TRACK in rows:
         watch.saw_times(rows[TRACK], ahead, received)
     if rejects.height and GEOMETRY in records.frame:
         rejects = _as_features(rejects, records)
@@ -53,10 +49,6 @@ def all_rejected(records: Records, reason: str) -> pl.DataFrame:
     if GEOMETRY in frame:
         rejects = _as_features(rejects, replace(records, frame=frame))
     return rejects.with_columns(place=pl.lit(None, pl.String))
-
-
-def count_early(rejects: pl.DataFrame | None) -> int:
-    return 0 if rejects is None else int(rejects["reason"].str.starts_with(TOO_EARLY).sum())
 
 
 def lasting(reason: pl.Expr) -> pl.Expr:
