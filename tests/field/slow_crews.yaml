@@ -69,6 +69,20 @@ tests:
     - wait: 1 h
     - expect: {visits: [], exposed: [], close: [], delayed: []}
 
+  a crew that keeps catching up is warned meanwhile:
+    - at: 2026-01-15T12:00:50Z
+    - send: {crews: [{id: a, t: "2026-01-15T11:30:00Z", lon: 10.005, lat: 50.005}]}
+    - at: 2026-01-15T12:00:54Z
+    - send: {crews: [{id: a, t: "2026-01-15T11:30:12Z", lon: 10.005, lat: 50.005}]}
+    - restart
+    - at: 2026-01-15T12:00:58Z
+    - send: {crews: [{id: a, t: "2026-01-15T11:30:24Z", lon: 10.005, lat: 50.005}]}
+    - at: 2026-01-15T12:01:02Z
+    - send: {crews: [{id: a, t: "2026-01-15T11:30:36Z", lon: 10.005, lat: 50.005}]}
+    - expect:
+        visits: [{event: found, event_time: "2026-01-15T12:01:00Z"}]
+        exposed: [{incident_status: Started, event_time: "2026-01-15T12:01:00Z"}]
+
   a backlog that ends under the warning is found there:
     - at: 2026-01-15T12:05:00Z
     - send:

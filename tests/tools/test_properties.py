@@ -194,3 +194,19 @@ def test_timers_keep_their_order_through_chained_and_merged_steps(seed, monkeypa
     assert play(Live(steps, fences), arrivals, rows[-1]["t"], rng) == whole
     monkeypatch.setattr(batch_run, "BATCH_ROWS", 3)
     assert batch(steps, rows, fences) == whole
+
+
+@pytest.mark.parametrize("grace", [0, 8])
+@pytest.mark.parametrize("name", ["visits to brief fences", "incidents in brief fences"])
+def test_a_track_that_keeps_catching_up_is_tested_meanwhile(name, grace):
+    case, rng = CASES[name], random.Random(grace)
+    parked = random_rows(rng)[0] | {"lon": 10.005, "lat": 50.005}
+    arrivals = [(now, parked | {"t": 4 * now - 2000}) for now in range(60, 124, 2)]
+
+    def live():
+        return Live({"step": case.step}, sources(case), grace=f"{grace} s")
+
+    whole = play(live(), arrivals, 123)
+    assert whole
+    assert_agree(whole, oracle.follow(case.rule, arrivals, 123, grace=grace))
+    assert play(live(), arrivals, 123, rng) == whole

@@ -16,6 +16,8 @@ class Track:
     latency: float = 0
     # Until then, more of a backlog may come.
     caught_up: float = -math.inf
+    # But it is waited for no longer than this.
+    given_up: float = -math.inf
 
 
 class Rule:
@@ -56,7 +58,8 @@ def follow(rule, arrivals, end, window=math.inf, grace=0):
     def clock_at(track, due, clock):
         if clock == "track":
             return max(track.arrived + grace + due - track.row["t"], track.seen)
-        return max(due + grace, track.seen, track.caught_up) if clock == "fences" else math.inf
+        waited = min(track.caught_up, track.given_up)
+        return max(due + grace, track.seen, waited) if clock == "fences" else math.inf
 
     def run_clock(now):
         while passed := [
@@ -83,9 +86,12 @@ def follow(rule, arrivals, end, window=math.inf, grace=0):
         if is_first or row["t"] > track.row["t"]:
             track.arrived, latency = now, now - row["t"]
             if latency <= BACKLOG_WAIT:
-                track.latency, track.caught_up = 0, now
+                track.latency, track.caught_up = 0, -math.inf
             elif abs(latency - track.latency) > BACKLOG_WAIT:
-                track.latency, track.caught_up = latency, now + max(BACKLOG_WAIT, grace)
+                wait = max(BACKLOG_WAIT, grace)
+                if now > track.caught_up:
+                    track.given_up = now + 2 * wait
+                track.latency, track.caught_up = latency, now + wait
         track.row, track.seen, track.state["known"] = row, now, now - grace
         out.extend(rule.on_row(track.state, row))
     run_clock(end)

@@ -29,6 +29,7 @@ TRACK_CLOCK = np.dtype(
         ("feed", np.int16),  # whose downtime counts for it, as a place in `Timing.downtime`
         ("latency", np.int64),  # about how late its rows come
         ("backlog", np.int64),  # how long after `seen` more of a backlog may still come
+        ("waited", np.int64),  # how long that wait had gone on by `seen`
     ],
     align=True,
 )
@@ -151,8 +152,10 @@ def _take_row(track: Record, timing: Timing, time: int, now: int, feed: int) -> 
     kind = NEXT if track["status"] == ACTIVE else FIRST
     track["repeats"] = track["repeats"] + 1 if known and time == track["latest"] else 0
     if kind == FIRST:
-        track["latency"], track["backlog"] = 0, 0
-    track["backlog"] = max(track["backlog"] - max(now - track["seen"], 0), 0)
+        track["latency"], track["backlog"], track["waited"] = 0, 0, 0
+    passed = max(now - track["seen"], 0)
+    track["waited"] = track["waited"] + passed if passed <= track["backlog"] else 0
+    track["backlog"] = max(track["backlog"] - passed, 0)
     if kind == FIRST or time > track["latest"]:
         downtime = _downtime(timing, feed, now)
         track["latest"], track["arrived"], track["downtime"] = time, now - downtime, downtime
@@ -166,9 +169,16 @@ def _take_row(track: Record, timing: Timing, time: int, now: int, feed: int) -> 
 def _note_latency(track: Record, timing: Timing, latency: int) -> None:
     """A backlog's rows come ever less late. Those that are all as late are merely slow."""
     if latency <= timing.backlog_wait:
-        track["latency"], track["backlog"] = 0, 0
+        track["latency"], track["backlog"], track["waited"] = 0, 0, 0
     elif abs(latency - track["latency"]) > timing.backlog_wait:
         track["latency"], track["backlog"] = latency, max(timing.backlog_wait, timing.grace)
+
+
+@inline
+def _backlog_end(track: Record, timing: Timing) -> int:
+    """Rows renew the wait only to twice its length, since catching up may take hours."""
+    left = 2 * max(timing.backlog_wait, timing.grace) - track["waited"]
+    return int(track["seen"] + max(min(track["backlog"], left), 0))
 
 
 @inline
@@ -207,7 +217,7 @@ def _set_clock(
     held = timing.held if now > timing.stopped else -NEVER
     clock["now"] = min(until - behind, timing.last)
     clock["known"] = track["seen"] - behind
-    clock["earliest"] = max(track["seen"] + track["backlog"], held) - behind
+    clock["earliest"] = max(_backlog_end(track, timing), held) - behind
     clock["lead"], clock["row"] = lag - behind, row
     clock["date"] = max(min(now - timing.lag, timing.last), track["latest"])
     return clock
@@ -232,7 +242,7 @@ def wake_times(clocks: Records, due: Ints, fence_due: Ints, slots: Indexes, timi
         if track["status"] == ENDED:
             times[at] = since + 2 * timing.window
         elif track["status"] == ACTIVE:
-            earliest = max(track["seen"] + track["backlog"], timing.held)
+            earliest = max(_backlog_end(track, timing), timing.held)
             by_fence = max(fence_due[slot] + timing.lag + timing.grace, earliest)
             times[at] = min(since + min(due[slot] - track["latest"], timing.window), by_fence)
     return times
