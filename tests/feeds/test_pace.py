@@ -31,7 +31,7 @@ class Watched:
     def play(self, reports):
         """Each is a time from now, and the tracks that are heard then."""
         start = self.now
-        for at, tracks in sorted(reports):
+        for at, tracks in sorted(reports, key=lambda report: report[0]):
             self.wait(start + at - self.now)
             self.pace.heard(pl.Series([str(each) for each in tracks]))
 
@@ -75,6 +75,8 @@ def test_a_busy_feed_is_up_until_it_stops(feed, pattern, size, every):
     feed.wait(2 * every)
     assert feed.is_down
     feed.play([(0, [0])])
+    assert feed.is_down
+    feed.play([(0, range(size))])
     assert not feed.pace.is_overdue
 
 
@@ -120,3 +122,78 @@ def test_a_sender_that_does_not_outlast_a_restart(feed):
     assert feed.is_down
     feed.restart()
     assert feed.pace.review()
+
+
+@pytest.mark.parametrize("pattern", [in_turn, at_once])
+@pytest.mark.parametrize("strays", [[(3, [0])], [(1.2, [0]), (5, [1]), (20, [2]), (35, [3])]])
+def test_stray_rows_end_no_outage(feed, pattern, strays):
+    feed.play(pattern(14, 1, 10))
+    feed.play(strays)
+    feed.wait(15)
+    assert (feed.is_down, feed.outages) == (True, 1)
+    assert feed.now - feed.stalled < 12
+
+
+@pytest.mark.parametrize("every", [0.2, 1, 5])
+def test_a_gateway_that_sends_only_its_heartbeat_is_down(feed, every):
+    beats = [(n * every, ["gateway"]) for n in range(int(40 / every))]
+    feed.play(at_once(14, 1, 10) + beats)
+    assert (feed.is_down, feed.outages) == (True, 1)
+    assert feed.now - feed.stalled < 11
+    feed.restart()
+    feed.play(beats)
+    assert feed.is_down
+    feed.play([(0, range(14))])
+    assert (feed.pace.is_overdue, feed.pace.cause) == (False, "")
+
+
+def test_a_fleet_that_has_shrunk_for_good_is_up_after_a_day(feed):
+    feed.play(at_once(14, 1, 10))
+    for half_hour in range(60):
+        feed.now += 1800
+        feed.wait(1)
+        feed.play([(0, [0, 1])])
+        assert feed.pace.is_overdue == (half_hour < 48)
+
+
+def test_outages_that_recur_stop_the_timers_each_time(feed):
+    for outage in range(1, 7):
+        feed.play(at_once(14, 1, 8))
+        stalled = feed.stalled
+        feed.wait(13)
+        assert feed.stalled - stalled > 11
+        assert feed.outages == min(outage, 3)
+
+
+def test_a_sender_of_long_bursts_comes_to_be_known(feed):
+    for _ in range(12):
+        feed.play(at_once(14, 1, 6))
+        feed.wait(55)
+    assert feed.outages == 3
+    assert feed.stalled < 3 * 55
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_feed_is_down_while_its_tracks_come_back_one_by_one(feed, restarts):
+    feed.play(at_once(14, 1, 10))
+    feed.wait(1 if restarts else 12)
+    if restarts:
+        feed.restart()
+    for back in range(1, 15):
+        feed.play([(1, range(back))])
+        assert feed.pace.is_overdue == (back < 13)
+
+
+@pytest.mark.parametrize("back", [range(7), range(100, 120)])
+def test_tracks_that_stay_away_are_not_waited_for_long(feed, back):
+    feed.play(at_once(14, 1, 10))
+    feed.wait(12)
+    feed.play((at, back) for at in range(12))
+    assert (feed.pace.is_overdue, feed.pace.cause) == (False, "")
+
+
+def test_a_short_break_waits_for_nobody(feed):
+    feed.play(in_turn(40, 30, 5))
+    feed.pace.interrupt()
+    feed.play([(1, [0])])
+    assert not feed.pace.is_overdue

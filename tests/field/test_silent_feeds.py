@@ -1,4 +1,4 @@
-"""A busy feed that stops all at once is down. A few vehicles that fall silent give their gaps."""
+"""A busy feed that stops, but for strays, is down. A few silent vehicles give their gaps."""
 
 import time
 from datetime import UTC, datetime
@@ -46,13 +46,15 @@ def test_a_sender_that_dies_raises_an_alarm_and_no_gaps(tmp_path):
     with served(folder) as server:
         until_running()
         send(5, **FLEETS)
-        eventually(lambda: alarms("busy") and len(gaps("small")) == 3)
+        # One van still gets through.
+        eventually(lambda: send(1, busy=1) or (alarms("busy") and len(gaps("small")) == 3))
         assert (alarms("small"), gaps("busy")) == ([], [])
         server.process.kill()
 
     with served(folder) as server:
         until_running()
-        time.sleep(4)
+        for back in (1, 10, 20, 30):
+            send(1, busy=back)
         assert (alarms("busy"), gaps("busy")) == ([("feed_down", "busy", "Started")], [])
         eventually(lambda: send(1, busy=49) or (gaps("busy") and len(alarms("busy")) > 1))
         assert (alarms("busy")[1:], gaps("busy")) == ([("feed_down", "busy", "Ended")], ["van-49"])

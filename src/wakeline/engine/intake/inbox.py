@@ -194,7 +194,7 @@ class LogInbox(Inbox):
             self.last_row = wall_time()
         if len(tracks := self.writer.tracks_heard):
             self.pace.heard(tracks)
-            self.connection.report("", PACE)
+            self.connection.report(self.pace.cause, PACE)
         self.key_fields.report(self.writer.key_trouble)
         if any(each.accepted or each.rejected for each in receipts):
             self.is_keyless = bool(self.key_fields.cause) and not any(r.accepted for r in receipts)
