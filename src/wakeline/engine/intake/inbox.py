@@ -197,7 +197,7 @@ class LogInbox(Inbox):
             self.connection.report(self.pace.cause, PACE)
         self.key_fields.report(self.writer.key_trouble)
         if any(each.accepted or each.rejected for each in receipts):
-            self.is_keyless = bool(self.key_fields.cause) and not any(r.accepted for r in receipts)
+            self.is_keyless = self.writer.is_keyless and not any(r.accepted for r in receipts)
         self._wake()
         return receipts
 
