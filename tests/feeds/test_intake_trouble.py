@@ -99,7 +99,7 @@ def test_rows_that_stay_dated_ahead_are_an_alarm(consumer, put, others):
         put([an_hour_ahead("a")])
     assert eventually(lambda: consumer.alarms) == [("key_field_gone", True)]
     assert "about 1 h ahead. Check the feed's `time_zone`" in consumer.stream.health["cause"]
-    assert consumer.stream.inbox.writer.is_keyless == (not others)
+    assert consumer.stream.inbox.is_keyless == (not others)
     put([message("a")])
     eventually(lambda: consumer.alarms[1:] == [("key_field_gone", False)])
 
