@@ -289,6 +289,14 @@ def test_a_record_that_each_reply_repeats_is_rejected_once_and_ends_only_others(
     assert (table.rejects.height, table.gone[ID].to_list()) == (1, ["left"])
 
 
+def test_a_row_is_no_news_when_its_empty_field_becomes_text(consumer):
+    put = consumer.open(Feed(id="id", time="t", x="lon", y="lat"), needs=()).inbox.put
+    put([message("a", note="")], reply="rows")
+    for _ in range(2):
+        put([message("a", note=""), message("b", note="hi")], reply="rows")
+    assert consumer.step().rows[ID].to_list() == ["a", "b"]
+
+
 def test_a_snapshot_ends_what_a_whole_reply_leaves_out(consumer):
     put = consumer.open(Feed(id="id", x="lon", y="lat", time="none"), needs=()).inbox.put
     put([message("a"), message("b")], reply="snapshot")

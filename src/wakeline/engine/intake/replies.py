@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import polars as pl
 
 from wakeline.core.columns import ID, RECEIVED, TRACK
+from wakeline.core.frames import with_series
 from wakeline.core.schema import Schema, conform
 from wakeline.engine.intake.judging import lasting
+from wakeline.formats.records import NUMBER
+from wakeline.formats.rows.series import is_marker, null_where
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,12 @@ def compare(
     remembered = rows.select(compared)
     if previous is None or not compared:
         return Changes(rows, None, remembered)
+    # Words such as `N/A` were null until their field became text, and are no news.
+    were_null = [
+        name
+        for name, kind in previous.schema.items()
+        if kind != pl.String and remembered.schema.get(name) == pl.String
+    ]
     try:
         previous = conform(previous, remembered.schema)
     except pl.exceptions.PolarsError:
@@ -86,7 +95,11 @@ def compare(
             ids, remembered = ids.filter(~is_spared), pl.concat([spared, remembered])
         gone = ids.rename({identity: ID}).with_columns(pl.lit(received, pl.Int64).alias(RECEIVED))
     if schema.keys.time:
-        rows = rows.join(previous, on=compared, how="anti", nulls_equal=True, maintain_order="left")
+        alike = with_series(rows, *(null_where(rows[n], is_marker(rows[n])) for n in were_null))
+        new = alike.with_row_index(NUMBER).join(
+            previous, on=compared, how="anti", nulls_equal=True, maintain_order="left"
+        )
+        rows = rows[new[NUMBER]]
     if unread is None:
         remembered = pl.concat([previous, remembered]).unique(maintain_order=True)
     return Changes(rows, gone, remembered)
