@@ -6,10 +6,11 @@ from random import Random
 
 import pytest
 
-from tests.harness import IN_SQUARE, VANS, as_sent, column, van
+from tests.harness import IN_SQUARE, START, VANS, as_sent, column, van
 from tests.outputs.receiver import receiver  # noqa: F401
 from tests.schedules.support import NEW_ROWS, ZONES, Folder
 from wakeline.core.errors import ConfigError
+from wakeline.core.units import SECOND, to_instant
 
 MINUTE, HOUR = 60, 3600
 HOURLY = {"every": "1 h"}
@@ -78,6 +79,45 @@ def test_a_run_by_hand_costs_the_next_no_row_that_is_stored_late(folder, capsys)
         folder.run(minute * MINUTE)
     assert kept(folder) == [1, 2]
     assert "stands for the one that was due" in capsys.readouterr().err
+
+
+def test_rows_that_are_stored_after_their_period_was_run_are_given_or_counted(folder, capsys):
+    steps = {
+        "some": {"tool": "filter_by_expression", "where": "v > 0"},
+        "events": {"tool": "geofence", "with": "zones"},
+    }
+    folder.write(
+        schedule=HOURLY,
+        sources={"vans": {"type": "layer", "name": "vans", "period": "1 h"}, "zones": ZONES},
+        steps=steps,
+        outputs={"kept": KEPT | {"from": "some"}, "log": KEPT | {"name": "log"}},
+    )
+    folder.store(van(10, v=1))
+    folder.run(HOUR)
+    folder.store(van(-10, v=9), van(20, v=2), van(30, v=0), van(HOUR, v=3), van(2 * HOUR, v=4))
+    for hour in (2, 3, 4):
+        folder.run(hour * HOUR)
+    assert kept(folder) == [1, 2, 3, 4]
+    assert capsys.readouterr().err.count("'log' lacks the results of 2 row(s)") == 1
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+def test_a_clock_that_was_ahead_makes_no_period_come_twice(folder, monkeypatch, is_layer):
+    def run(hour):
+        now = to_instant(START) + hour * HOUR * SECOND
+        for module in ("periods", "past_runs"):
+            monkeypatch.setattr(f"wakeline.analytic.runs.{module}.wall_time", lambda: now)
+        folder.run(hour * HOUR)
+
+    folder.store(*(van(minute * MINUTE, v=minute) for minute in range(-120, 120, 10)))
+    stored = {"rows": {"type": "layer", "name": "vans", "period": "2 h"}}
+    folder.write(schedule=HOURLY, sources=stored if is_layer else last("2 h"), outputs={"o": KEPT})
+    run(0)
+    run(24)
+    before = len(kept(folder))
+    run(1)
+    # Only a layer can tell which rows it had while the clock was ahead.
+    assert kept(folder)[before:] == ([] if is_layer else [*range(0, 60, 10)])
 
 
 def test_a_past_period_is_made_up_for_once(folder, capsys):

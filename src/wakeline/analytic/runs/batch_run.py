@@ -1,5 +1,6 @@
 """Runs a batch analytic, so that its outputs get every row or stay as they were."""
 
+import logging
 import secrets
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
@@ -12,13 +13,15 @@ import polars as pl
 
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.planning.sources import Given
 from wakeline.analytic.runs.past_runs import begin_publishing
-from wakeline.analytic.runs.periods import Periods, Spans, Takers
+from wakeline.analytic.runs.periods import Late, Periods, Spans, Takers
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.core.columns import NOW, TIME
 from wakeline.core.errors import RunError
 from wakeline.core.occasion import Span
+from wakeline.core.operators import RowOperator
 from wakeline.core.output import Output, TableOutput, Ticket, Writer
 from wakeline.core.schema import Schema
 from wakeline.engine.batch import blaming, publish, run_batch, write
@@ -30,13 +33,18 @@ from wakeline.store.checkpoints import Checkpoints
 if TYPE_CHECKING:
     from wakeline.analytic.runs.cluster_run import Cluster
 
+log = logging.getLogger(__name__)
+
 
 def run_to_end(setup: Setup, periods: Periods) -> Counts:
     """The steps run once, or once for each portion where outputs are owed different ones."""
     with ExitStack() as stack, ExitStack() as on_failure:
         run = _Run(setup, stack, on_failure)
+        for late in periods.late():
+            run.add_late(late)
         for spans, names in periods.portions():
-            run.add_portion(spans, names)
+            graph = run.add_portion(spans, names, periods.given)
+            periods.row_by_row |= {name: _is_row_by_row(graph, name) for name in graph.outputs}
         if idle := periods.owed_nothing:
             # They may have rows queued from an earlier run.
             graph = Plan(setup.definition).graph({})
@@ -56,10 +64,25 @@ class _Run:
         self._clusters: list[tuple[Cluster, Graph]] = []
         on_failure.callback(setup.rejected.discard)
 
-    def add_portion(self, spans: Spans, names: Takers) -> None:
+    def add_late(self, late: Late) -> None:
+        """Steps that remember would make wrong events of such rows alone."""
+        definition = _narrowed(self._setup, late.spans, [late.output]).definition
+        if _is_row_by_row(
+            Plan(definition, given=late.given, is_glance=True).graph({}), late.output
+        ):
+            self.add_portion(late.spans, {late.output: late.left_out}, late.given)
+            return
+        log.warning(
+            "'%s' lacks the results of %s row(s), which were stored after their period was run."
+            " `new_rows_only` in place of `period` takes every row.",
+            late.output,
+            f"{late.rows:,}",
+        )
+
+    def add_portion(self, spans: Spans, names: Takers, given: Mapping[str, Given]) -> Graph:
         setup, rejected = _narrowed(self._setup, spans, names), self._setup.rejected
         cluster = self._cluster(setup)
-        plan = Plan(setup.definition, cluster=cluster)
+        plan = Plan(setup.definition, given=given, cluster=cluster)
         graph, counts, at_start = plan.graph({}), Counts(), plan.set_aside()
         graph = replace(graph, outputs={n: o for n, o in graph.outputs.items() if n in names})
         counts.add_outcome(at_start)
@@ -85,6 +108,7 @@ class _Run:
         counts.by_output.subtract({name: each.left_out for name, each in partly.items()})
         self.counts.add(counts)
         self._clusters += [(cluster, graph)] if cluster else []
+        return graph
 
     def add_writers(self, outputs: Mapping[str, Output], graph: Graph) -> None:
         for name, output in outputs.items():
@@ -118,6 +142,15 @@ class _Remainder(Writer):
         self.left_out += rows.height - new.height
         if new.height:
             self._writer.write(new)
+
+
+def _is_row_by_row(graph: Graph, output: str) -> bool:
+    name = graph.outputs[output]
+    while step := graph.steps.get(name):
+        if step.followed or not all(isinstance(each, RowOperator) for each in step.operators):
+            return False
+        name = step.inputs[0]
+    return True
 
 
 def _narrowed(setup: Setup, spans: Spans, names: Collection[str]) -> Setup:

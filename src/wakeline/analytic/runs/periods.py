@@ -3,16 +3,23 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import polars as pl
 
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.wiring import Wiring
+from wakeline.analytic.planning.sources import Given
 from wakeline.analytic.runs.past_runs import successes
+from wakeline.connectors.layer.source import LayerSource, Moment
 from wakeline.core.clock import SMALL_STEP
+from wakeline.core.columns import TIME
 from wakeline.core.component import Component
+from wakeline.core.connector import Wanted
+from wakeline.core.errors import RunError, under
 from wakeline.core.occasion import Span, iso
 from wakeline.core.schedule import span_before
 from wakeline.core.tool import BatchTool
@@ -27,7 +34,19 @@ Spans = Mapping[str, Span]
 Takers = dict[str, list[Span]]
 
 _NOTE = "periods that were added"
+_READ_NOTE = "how far layers were read"
 _MOST_SPANS_KEPT = 1_000
+
+
+class Late(NamedTuple):
+    """Rows that a layer has stored for periods that an output had been given already."""
+
+    output: str
+    rows: int
+    spans: Spans
+    given: Mapping[str, Given]
+    # The times within `spans` that are still to be run.
+    left_out: list[Span]
 
 
 class Periods:
@@ -42,6 +61,16 @@ class Periods:
         }
         # By destination and source, what earlier runs gave.
         self._added: dict[str, list[Span]] = defaultdict(list)
+        # By the same, the layer's mark at the last run, and whether late rows could be given.
+        self._read: dict[str, Any] = {}
+        # The outputs whose steps treat each row on its own. The run fills it.
+        self.row_by_row: dict[str, bool] = {}
+        self._moments: dict[str, Moment] = {}
+        for name in {each for timed in self._timed.values() for each in timed}:
+            if isinstance(source := definition.sources[name], LayerSource):
+                # The plan says what is wrong with it.
+                with suppress(RunError):
+                    self._moments[name] = source.moment()
         # Whether a later run will need to know what this one did.
         self.are_kept = definition.looks_back or bool(self._timed)
         if self.are_kept and (definition.occasion.is_rerun or not fresh):
@@ -54,6 +83,29 @@ class Periods:
     @property
     def owed_nothing(self) -> list[str]:
         return [name for name, owed in self._owed.items() if not owed]
+
+    @property
+    def given(self) -> dict[str, Given]:
+        """Layers are read as of one moment, so that the next run knows which rows came after."""
+        return {name: moment.pieces for name, moment in self._moments.items()}
+
+    def late(self) -> Iterator[Late]:
+        for name, timed in self._timed.items():
+            for source in () if self._is_swapped(name) else self._moments.keys() & timed:
+                key = self._key(name, source)
+                had, (mark, _) = _joined(self._added[key]), self._read.get(key, (None, None))
+                if not (had and (added := self._moments[source].added_since(mark))):
+                    continue
+                span = Span(had[0].start, had[-1].end)
+                is_had = pl.any_horizontal(pl.col(TIME).is_between(*e, closed="left") for e in had)
+                with under("sources", source):
+                    loaders = added(Wanted(self._wiring.needs[source], set(), span)).loaders
+                    count = sum(load().rows.filter(is_had).height for load in loaders)
+                if count:
+                    spans = self._definition.spans | {source: span}
+                    yield Late(
+                        name, count, spans, self.given | {source: added}, _without(span, had)
+                    )
 
     def portions(self) -> list[tuple[Spans, Takers]]:
         """The spans to run the steps on, each with the outputs that get its results."""
@@ -78,8 +130,14 @@ class Periods:
                 # Rows of the future have yet to come.
                 given = [Span(e[source].start, min(e[source].end, now)) for e in self._owed[name]]
                 key = self._key(name, source)
-                self._added[key] = _joined([*self._added[key], *given])[-_MOST_SPANS_KEPT:]
+                # Those of recent runs stay apart, in case the clock was ahead for some.
+                every, most = [*self._added[key], *given], _MOST_SPANS_KEPT
+                self._added[key] = [*_joined(every[:-most])[-most:], *every[-most:]]
+                if source in self._moments:
+                    _, before = self._read.get(key, (None, False))
+                    self._read[key] = self._moments[source].mark, self.row_by_row.get(name, before)
         store.set_note(_NOTE, self._added)
+        store.set_note(_READ_NOTE, self._read)
 
     def _load(self, store: Checkpoints) -> None:
         saved: Any = store.note(_NOTE)
@@ -91,9 +149,17 @@ class Periods:
                 for name, timed in self._timed.items()
                 for source in timed
             }
-        # One that ends later was noted by a clock that was ahead.
-        now = wall_time() + SMALL_STEP
-        self._added |= {key: [Span(*e) for e in had if e[1] <= now] for key, had in saved.items()}
+        read: Any = store.note(_READ_NOTE)
+        self._read, now = read or {}, wall_time()
+        for key, had in saved.items():
+            # One that ends later was noted by a clock that was ahead. An output that gets late
+            # rows has had all that were stored in it.
+            _, gets_late_rows = self._read.get(key, (None, False))
+            for start, end in had:
+                if end <= now + SMALL_STEP:
+                    self._added[key].append(Span(start, end))
+                elif gets_late_rows and start < now:
+                    self._added[key].append(Span(start, now))
 
     def _owed_to(self, name: str, *, fresh: bool) -> list[Spans]:
         definition = self._definition
@@ -104,7 +170,10 @@ class Periods:
         spans = self._as_scheduled(name)
         if fresh or self._is_swapped(name):
             return [spans]
-        gaps = {each: _without(spans[each], self._added[self._key(name, each)]) for each in timed}
+        gaps = {
+            each: _without(spans[each], _joined(self._added[self._key(name, each)]))
+            for each in timed
+        }
         is_whole = all(gaps[each] == [spans[each]] for each in timed)
         if is_whole or (is_summary and any(gaps.values()) and self._windows_overlap(timed)):
             return [spans]

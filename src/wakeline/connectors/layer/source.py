@@ -1,8 +1,8 @@
 """The `layer` source."""
 
 import logging
-from collections.abc import Set
-from dataclasses import replace
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -77,6 +77,9 @@ class LayerSource(NamedLayer, GrowingSource):
             max(epochs, default=[0])[0],
         ]
 
+    def moment(self) -> "Moment":
+        return Moment(self, self._snapshot())
+
     def _snapshot(self) -> Snapshot:
         layers = Layers(self._folder.parent)
         if not (layer := layers.open(self.name)):
@@ -100,6 +103,31 @@ class LayerSource(NamedLayer, GrowingSource):
             sum(part.rows for part in parts),
             starts if has_own_time else None,
         )
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A layer as it is now, however often it is read."""
+
+    source: LayerSource
+    snapshot: Snapshot
+
+    @property
+    def mark(self) -> JsonValue:
+        state = self.snapshot.state
+        return [state.identity, state.replacements, state.position]
+
+    def pieces(self, wanted: Wanted) -> Pieces:
+        return self.source._pieces(self.snapshot, wanted, Query())
+
+    def added_since(self, mark: JsonValue) -> Callable[[Wanted], Pieces] | None:
+        """None if it has gained no rows, or if some may only be replacements of others."""
+        state = self.snapshot.state
+        match mark:
+            case [state.identity, state.replacements, int(after)] if after < state.position:
+                read = partial(self.source._pieces, self.snapshot, query=Query(after=after))
+                return read if state.keep == "all" else None
+        return None
 
 
 def _warn_of_missed(snapshot: Snapshot, after: int) -> None:
