@@ -138,3 +138,27 @@ def test_a_plain_run_takes_up_a_shapefiles_side_file(tmp_path):
             assert running.poll() is None
         finally:
             running.kill()
+
+
+@pytest.mark.parametrize("edited", ["job,mail\n1,a@example.com\n", "job\n1\n"])
+def test_a_column_that_is_renamed_or_removed_raises_an_alarm(tmp_path, edited):
+    folder = tmp_path / "fleet"
+    orders = {"type": "file", "path": "../data/orders.csv"}
+    steps = {
+        "joined": {
+            "tool": "join_features",
+            "from": "vans",
+            "with": "orders",
+            "match": {"n": "job"},
+        },
+        "named": {"tool": "filter_by_expression", "where": "email IS NOT NULL"},
+    }
+    analytics = {"tell": {"steps": steps, **copying("tell", "named")}}
+    write_items(folder, feeds={"vans": VANS}, sources={"orders": orders}, analytics=analytics)
+    (folder / "data").mkdir()
+    (folder / "data/orders.csv").write_text("job,email\n1,a@example.com\n")
+    with served(folder) as server:
+        server.client.post("/ingest/vans", json=[van(1)])
+        eventually(lambda: lines(folder / "data/tell.jsonl"), "the first row")
+        server.client.put("/api/data/orders.csv?replace=true", content=edited)
+        eventually(lambda: "refresh_failed" in server.client.get("/api/analytics/tell").text)

@@ -154,7 +154,7 @@ def test_a_layer_says_that_it_may_hold_the_rows_of_a_private_writer_that_is_gone
     wakeline.run(file := server.folder / "analytics/quiet.yaml")
     file.unlink()
     assert seen(server, "joint") is None
-    assert re.search("'quiet.yaml'.*when 'joint.yaml' next", described(server, "joint")["withheld"])
+    assert re.search("'quiet.yaml'.*run 'joint.yaml' with", described(server, "joint")["withheld"])
 
 
 def test_a_field_that_is_no_longer_written_needs_a_token_also_in_stored_rows(server):

@@ -230,7 +230,10 @@ def test_public_goes_off_at_the_start_and_needs_every_writer(tmp_path, caplog):
     assert "since 'a.yaml' writes it too" in caplog.text
     (tmp_path / "a.yaml").unlink()
     start("b.yaml", public=True, retain="9999 d").send(fixes([1]))
-    assert (layer.info().public, layer.info().retain) == (True, 9999 * DAY)
+    assert (layer.info().public, layer.info().retain) == (False, 9999 * DAY)
+    start("b.yaml")
+    start("b.yaml", public=True)
+    assert layer.info().public
 
 
 @pytest.mark.parametrize("name", ["", "..", "../x", "a/b", ".locks", "a\\b", "a\n", "x" * 101])

@@ -60,8 +60,8 @@ def publication(workspace: Workspace, info: LayerInfo) -> Publication:
         writer = min(name for name, each in asked.items() if each)
         return Publication(
             withheld=f"It may hold private rows from '{former[0]}', which no longer writes it."
-            f" It opens, with those rows, when '{writer}' next starts. To be rid of them, delete"
-            " the layer."
+            f" To show those too, run '{writer}' with `public: false`, and then with `true`."
+            " To be rid of them, delete the layer."
         )
     if not info.public:
         return Publication(withheld="Not all of its writers have run with `public: true` yet.")

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Beside the analytics' states, since it holds for them all, and also after a fresh start.
 _FILE = "source_fields.sqlite"
+# In these, a field is there only while some record has it.
+_SPARSE = ("json", "jsonl", "xml")
 _WITHOUT_EFFECT = ("summary", "refresh")
 
 
@@ -49,8 +51,10 @@ class SourceFields:
         if table.rows.is_empty() and table.schema.fields.keys() <= known.fields.keys():
             return replace(table, rows=known.empty(), schema=known)
         has = table.schema.fields
-        if has.keys().isdisjoint(known.fields):
-            # It is some other file, which the steps are left to refuse.
+        file = self._definition.sources[name].reads() if name in self._definition.sources else None
+        is_sparse = file is not None and str(file).lower().endswith(_SPARSE)
+        if known.fields.keys() - has.keys() and (has.keys() - known.fields.keys() or not is_sparse):
+            # A column was renamed or removed. Steps that use it must refuse that, with an alarm.
             return table
         lost = {n: kind for n, kind in known.fields.items() if has.get(n, pl.Null) == pl.Null}
         if missing := ", ".join(f"'{each}'" for each in lost if each not in has):

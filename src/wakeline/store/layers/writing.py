@@ -99,6 +99,9 @@ class Target:
                 continue
             if _is_gone(claimant, self.folder):
                 del claims[claimant]
+                # A private writer's rows outlast its file, and a mere restart must not show them.
+                if self.claim.public and not claim.public and claimant not in (_FORMER, ""):
+                    claims[claimant] = Claim(retain=self.claim.retain)
             elif self.claim.public and not claim.public:
                 log.warning("The layer '%s' is not public, since %s writes it too.", name, who)
             elif Claim.safest([self.claim, claim]).retain != self.claim.retain:
