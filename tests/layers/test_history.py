@@ -231,8 +231,8 @@ def test_public_goes_off_at_the_start_and_needs_every_writer(tmp_path, caplog):
     (tmp_path / "a.yaml").unlink()
     start("b.yaml", public=True, retain="9999 d").send(fixes([1]))
     assert (layer.info().public, layer.info().retain) == (False, 9999 * DAY)
-    start("b.yaml")
-    start("b.yaml", public=True)
+    start("b.yaml").send(fixes([2]))
+    start("b.yaml", public=True).send(fixes([3]))
     assert layer.info().public
 
 
