@@ -15,6 +15,11 @@ def test_a_row_from_just_before_the_end_of_an_outage_is_no_gap():
     assert live.take() == []
 
 
+def test_a_buffered_row_ends_no_gap_before_its_start():
+    live = Live(GAPS).send(van(0)).at(100).send(van(10), van(20))
+    assert column(live.take(), "gap_status", "event_time") == [("Started", 60), ("Ended", 60)]
+
+
 def test_rows_that_were_lost_in_an_outage_end_no_time_window():
     steps = {"visits": VISITS["visits"] | {"time_window": "5 min"}}
     live = Live(steps, DEPOT).send(van(0, IN_SQUARE), van(0, IN_SQUARE, id="b"))

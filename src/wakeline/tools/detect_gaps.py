@@ -3,9 +3,9 @@ from collections.abc import Sequence, Set
 import numpy as np
 import polars as pl
 
-from wakeline.core.columns import INSTANT
+from wakeline.core.columns import INSTANT, NOW
 from wakeline.core.errors import ConfigError
-from wakeline.core.kernel import Codes, Indexes, Ints, kernel
+from wakeline.core.kernel import Codes, Indexes, Ints, ints, kernel
 from wakeline.core.moments import DUE, FIRST, NEXT, RETEST, TICK, Moments
 from wakeline.core.operators import Operator, TrackOperator
 from wakeline.core.schema import Key
@@ -53,6 +53,7 @@ class DetectGaps(ComputingTool, StatefulTool):
                 moments.kind,
                 moments.slot,
                 moments.time,
+                ints(moments.rows[NOW]),
                 self.after,
             )
             at = np.flatnonzero(status)
@@ -81,7 +82,7 @@ class DetectGaps(ComputingTool, StatefulTool):
 
 @kernel
 def _follow(
-    heard: Ints, due: Ints, kinds: Codes, slots: Indexes, times: Ints, after: int
+    heard: Ints, due: Ints, kinds: Codes, slots: Indexes, times: Ints, nows: Ints, after: int
 ) -> tuple[Codes, Ints, Ints]:
     """For each moment its status, event time and gap length. A track in a gap has no timer."""
     status = np.zeros(len(kinds), np.int8)
@@ -96,5 +97,7 @@ def _follow(
         elif kind == FIRST or (kind == NEXT and time > heard[slot]):
             if kind == NEXT and due[slot] == NEVER:
                 status[at], lengths[at] = _ENDED, time - heard[slot]
+                # A buffered row may be from before the gap's start, unless `after` has grown since.
+                event_times[at] = max(time, min(heard[slot] + after, nows[at]))
             heard[slot], due[slot] = time, time + after
     return status, event_times, lengths

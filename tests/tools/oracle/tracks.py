@@ -119,7 +119,8 @@ class Gaps(Rule):
             return
         if state.pop("silent", False):
             length = row["t"] - state["heard"]
-            yield {**row, "gap_status": "Ended", "gap_duration_s": length, "event_time": row["t"]}
+            end = max(row["t"], state["heard"] + self.after)
+            yield {**row, "gap_status": "Ended", "gap_duration_s": length, "event_time": end}
         state["heard"] = row["t"]
 
     def timers(self, state, row):
