@@ -9,8 +9,8 @@ import pytest
 
 from tests.feeds.support import KEYS, Consumer, hurry, message
 from tests.support import eventually
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import RECEIVED
-from wakeline.core.units import wall_time
 
 
 class Peer(ABC):

@@ -7,9 +7,9 @@ from pydantic import SecretStr
 
 from tests.support import eventually
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import TRACK
 from wakeline.core.receiving import ReceivingFeed
-from wakeline.core.units import wall_time
 from wakeline.engine.intake import open_stream, supervisor, trouble
 
 KEYS = {"track": "id", "time": "t", "x": "lon", "y": "lat"}

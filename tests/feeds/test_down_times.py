@@ -8,8 +8,9 @@ from tests.servers import WebServer
 from tests.support import eventually
 from wakeline.connectors.http import HttpFeed
 from wakeline.connectors.poll import PollFeed, polled
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Stream
-from wakeline.core.units import SECOND, wall_time
+from wakeline.core.units import SECOND
 from wakeline.engine.inflow import Streams
 from wakeline.engine.intake.down_times import DownTimes
 from wakeline.engine.outcome import Counts, Outcome

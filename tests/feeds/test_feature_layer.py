@@ -9,9 +9,9 @@ from tests.arcgis import FeatureService, error
 from tests.feeds.polling import polls  # noqa: F401
 from tests.feeds.suite import FeedSuite, Peer
 from wakeline.connectors.feature_layer import FeatureLayerFeed, feed
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import TIME, X
 from wakeline.core.errors import RunError
-from wakeline.core.units import wall_time
 
 # ruff: noqa: F811
 

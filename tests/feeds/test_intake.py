@@ -6,9 +6,10 @@ import pytest
 
 from tests.feeds.support import KEYS, Feed, message, row
 from tests.support import eventually
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import ID, RECEIVED, SHAPE, TIME, X
 from wakeline.core.receiving import Receipt
-from wakeline.core.units import DAY, HOUR, SECOND, wall_time
+from wakeline.core.units import DAY, HOUR, SECOND
 from wakeline.engine.intake import inbox
 from wakeline.formats.rows import FeedReader
 from wakeline.store import feed_keys, feed_log

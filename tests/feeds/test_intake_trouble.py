@@ -9,10 +9,10 @@ import pytest
 
 from tests.feeds.support import KEYS, Feed, message
 from tests.support import eventually
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, DiskFullError, RunError
 from wakeline.core.reading import InputOptions
 from wakeline.core.receiving import OverloadedError, Receipt
-from wakeline.core.units import wall_time
 from wakeline.engine.intake import trouble
 from wakeline.engine.intake.decoding import Message
 from wakeline.engine.intake.reading import MessageReader

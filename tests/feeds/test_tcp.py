@@ -9,8 +9,8 @@ from tests.servers import free_port
 from wakeline.connectors.tcp import TcpFeed, lines
 from wakeline.connectors.tcp.lines import Lines
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import TRACK
-from wakeline.core.units import wall_time
 from wakeline.engine.intake import open_stream
 
 POSITION = b"!AIVDM,1,1,,B,15M67FC000G?ufbE`FepT@3n00Sa,0*5C"

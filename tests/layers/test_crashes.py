@@ -13,8 +13,9 @@ import pytest
 
 from tests.layers.support import NOON, Live, batch, fixes, in_delta, layers, stored
 from tests.support import eventually
+from wakeline.core.clock import wall_time
 from wakeline.core.occasion import Span
-from wakeline.core.units import DAY, SECOND, wall_time
+from wakeline.core.units import DAY, SECOND
 from wakeline.store.database import Database
 from wakeline.store.layers import NUMBER, delta, parts
 

@@ -21,10 +21,11 @@ from tests.layers.support import (
     stored,
 )
 from wakeline.core import columns
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Span
 from wakeline.core.output import NotDelivered
-from wakeline.core.units import DAY, HOUR, MINUTE, SECOND, wall_time
+from wakeline.core.units import DAY, HOUR, MINUTE, SECOND
 from wakeline.store.layers import NUMBER, Box, NoSuchLayerError, Query
 
 

@@ -4,8 +4,9 @@ import polars as pl
 import pytest
 
 from tests.layers.support import NOON, Live, batch, fixes, layers
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import X
-from wakeline.core.units import HOUR, wall_time
+from wakeline.core.units import HOUR
 from wakeline.store.layers import NUMBER, latest
 
 

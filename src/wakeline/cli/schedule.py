@@ -22,9 +22,9 @@ def schedule_command(
 ) -> None:
     """Print an analytic's next runs, one UTC time a line."""
     from wakeline.analytic.defining.timing import schedule_in
+    from wakeline.core.clock import wall_time
     from wakeline.core.errors import under
     from wakeline.core.occasion import iso, parse_time
-    from wakeline.core.units import wall_time
 
     with under("--after"):
         time = wall_time() if after is None else parse_time(after)

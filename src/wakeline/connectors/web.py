@@ -13,9 +13,10 @@ from urllib.parse import urlencode
 import httpx
 
 from wakeline.connectors.download import copy_within_limit
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.location import Location
-from wakeline.core.units import SECOND, to_instant, wall_time
+from wakeline.core.units import SECOND, to_instant
 
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Literal
 
-from wakeline.core.units import wall_time
+from wakeline.core.clock import wall_time
 
 log = logging.getLogger(__name__)
 

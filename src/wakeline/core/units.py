@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
-from wakeline.core.clock import wall_time as wall_time
 from wakeline.core.errors import suggest
 
 # Inside the engine, every time and duration is a whole number of microseconds.

@@ -15,11 +15,11 @@ from typing import Any
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Pieces, Table
 from wakeline.core.operators import GatherOperator, HoldOperator
 from wakeline.core.output import Writer
 from wakeline.core.schema import fitted
-from wakeline.core.units import wall_time
 from wakeline.engine.batch import BatchRun, Progress, in_turn
 from wakeline.engine.flow import Arrivals, Flow
 from wakeline.engine.graph import Graph

@@ -7,12 +7,12 @@ from typing import Protocol
 import polars as pl
 
 from wakeline.core.alarms import Trouble, Troubles
-from wakeline.core.clock import offset
+from wakeline.core.clock import offset, wall_time
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import Table
 from wakeline.core.errors import DiskFullError
 from wakeline.core.schema import Schema
-from wakeline.core.units import NEVER, SECOND, wall_time
+from wakeline.core.units import NEVER, SECOND
 from wakeline.engine.clock_steps import move_state
 from wakeline.engine.fence_faults import FenceWatch
 from wakeline.engine.flow import Flow

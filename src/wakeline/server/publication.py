@@ -8,10 +8,9 @@ from pathlib import Path
 from wakeline.analytic.defining.publishing import asked_of, layer_outputs
 from wakeline.analytic.defining.variables import Variables
 from wakeline.analytic.defining.yaml_file import MOST_BYTES, YamlFile
-from wakeline.core.clock import doubt
+from wakeline.core.clock import doubt, wall_time
 from wakeline.core.errors import ConfigError
 from wakeline.core.syncing import replacing
-from wakeline.core.units import wall_time
 from wakeline.store.layers import LayerInfo
 from wakeline.store.layers.writing import hold_back
 from wakeline.tools.delay import Lag

@@ -1,7 +1,8 @@
 """The status of each item, from what the supervisor knows."""
 
+from wakeline.core.clock import wall_time
 from wakeline.core.folders import Kind
-from wakeline.core.units import SECOND, to_datetime, wall_time
+from wakeline.core.units import SECOND, to_datetime
 from wakeline.workspace.keeping.keeper import Keeper
 from wakeline.workspace.status import AlarmStatus, ItemStatus, State
 from wakeline.workspace.supervisor import Supervisor

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.folders import STATE
 from wakeline.core.schema import Key
-from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import state_folder
 from wakeline.workspace.broken_feeds import BrokenFeeds
 from wakeline.workspace.chores import Chores

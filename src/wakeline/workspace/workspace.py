@@ -17,11 +17,11 @@ from wakeline.connectors.file.local import Stamps
 from wakeline.connectors.http import HttpFeed
 from wakeline.connectors.layer.output import keep_rows_longer
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, RunError, suggest
 from wakeline.core.folders import DATA, KINDS, LAYERS, STATE, Kind
 from wakeline.core.receiving import Inbox
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import wall_time
 from wakeline.engine.clock_steps import ClockKeeper
 from wakeline.store.checkpoints import state_folder
 from wakeline.store.layers import Layers

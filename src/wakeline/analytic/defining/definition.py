@@ -15,6 +15,7 @@ from wakeline.analytic.defining.timing import checked_schedule, first_missed
 from wakeline.analytic.defining.validation import validated
 from wakeline.analytic.defining.variables import UnsetVariableError, Variables
 from wakeline.analytic.defining.yaml_file import KeyPath, YamlFile
+from wakeline.core.clock import wall_time
 from wakeline.core.component import Component, Options
 from wakeline.core.connector import Feed, GrowingSource, Recording, Source
 from wakeline.core.errors import CURRENT_KEY, ConfigError, WakelineError, under
@@ -23,7 +24,6 @@ from wakeline.core.occasion import PLACEHOLDER, Occasion, Span
 from wakeline.core.output import Output
 from wakeline.core.schedule import span_before
 from wakeline.core.tool import Tool
-from wakeline.core.units import wall_time
 
 _NAME = re.compile(r"\w[\w .-]*")
 # What takes the place of an item whose secrets are not set, and the settings that it keeps.

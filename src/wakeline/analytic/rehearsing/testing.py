@@ -12,10 +12,10 @@ from wakeline.analytic.rehearsing.comparison import differences
 from wakeline.analytic.rehearsing.rehearsal import Rehearsal
 from wakeline.analytic.rehearsing.scripts import Action, Row, scripts_of
 from wakeline.analytic.reporting import reporting
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError
 from wakeline.core.occasion import Occasion
 from wakeline.core.schema import conform
-from wakeline.core.units import wall_time
 from wakeline.engine.outcome import REJECTED
 from wakeline.geo.encode import to_wkt
 

@@ -10,10 +10,10 @@ from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.runs.resuming import resume_steps
 from wakeline.analytic.runs.setup import Setup
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Feed, GeneratedFeed, Recording, Stream
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.receiving import ReceivingFeed
-from wakeline.core.units import wall_time
 from wakeline.engine.earlier_logs import ContinuedStream
 from wakeline.engine.inflow import Inflow, Replays, Streams, cursor_note, saved_clock
 from wakeline.engine.intake import LoggedStream, open_stream

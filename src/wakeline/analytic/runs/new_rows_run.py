@@ -20,11 +20,11 @@ from wakeline.analytic.set_aside.rejected import RejectedOutput
 from wakeline.connectors.file import FileOutput
 from wakeline.connectors.file.run_files import RUN, run_label
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import GrowingSource, Pieces, Wanted
 from wakeline.core.errors import RunError
 from wakeline.core.output import Output, StillQueuedError, TableOutput, Writer
 from wakeline.core.schema import Schema
-from wakeline.core.units import wall_time
 from wakeline.engine.batch import blaming, publish, write
 from wakeline.engine.carried import run_carried
 from wakeline.engine.delivery import Outbox

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from wakeline.core.clock import SMALL_STEP
+from wakeline.core.clock import SMALL_STEP, wall_time
 from wakeline.core.occasion import Occasion
-from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import shared_database
 from wakeline.store.database import Database
 

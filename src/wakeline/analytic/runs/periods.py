@@ -15,7 +15,7 @@ from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.sources import Given
 from wakeline.analytic.runs.past_runs import successes
 from wakeline.connectors.layer.source import LayerSource, Moment
-from wakeline.core.clock import SMALL_STEP
+from wakeline.core.clock import SMALL_STEP, wall_time
 from wakeline.core.columns import TIME
 from wakeline.core.component import Component
 from wakeline.core.connector import Wanted
@@ -23,7 +23,6 @@ from wakeline.core.errors import RunError, under
 from wakeline.core.occasion import Span, iso
 from wakeline.core.schedule import span_before
 from wakeline.core.tool import BatchTool
-from wakeline.core.units import wall_time
 from wakeline.store.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)

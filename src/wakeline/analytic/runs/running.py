@@ -24,11 +24,12 @@ from wakeline.analytic.runs.periods import Periods
 from wakeline.analytic.runs.setup import Setup
 from wakeline.analytic.set_aside.rejected import RejectedRows
 from wakeline.connectors.stdout import StdoutOutput
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.folders import LAYERS, root_of
 from wakeline.core.occasion import Occasion, iso, parse_time
 from wakeline.core.output import Output, StillQueuedError
-from wakeline.core.units import to_datetime, wall_time
+from wakeline.core.units import to_datetime
 from wakeline.engine.outcome import Counts
 from wakeline.store.checkpoints import Checkpoints, state_folder
 

@@ -12,13 +12,13 @@ from pydantic import InstanceOf, JsonValue
 
 from wakeline.connectors.file import FileOutput
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import RunError
 from wakeline.core.location import Location
 from wakeline.core.output import SEQUENCE, Appender, Delivery, Output, Writer
 from wakeline.core.rejects import Dropped
 from wakeline.core.schema import Schema
 from wakeline.core.syncing import sync_file
-from wakeline.core.units import wall_time
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA
 from wakeline.store.checkpoints import shared_database
 from wakeline.store.mailbox import Mailbox

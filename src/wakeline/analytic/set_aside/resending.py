@@ -12,10 +12,10 @@ from wakeline.analytic.runs.past_runs import last_success
 from wakeline.analytic.set_aside.shared_feeds import shared_feeds
 from wakeline.analytic.set_aside.undelivered import Choice, chosen_queues, queue_folders, rejected
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Recording
 from wakeline.core.errors import ConfigError, RunError, suggest, under
 from wakeline.core.output import Output
-from wakeline.core.units import wall_time
 from wakeline.engine.delivery import Outbox
 from wakeline.store.checkpoints import Checkpoints, shared_database
 from wakeline.store.feed_log import FeedLog, log_path

@@ -12,8 +12,9 @@ from pydantic import JsonValue, SecretStr, model_validator
 from wakeline.connectors.feature_layer.address import Address
 from wakeline.connectors.poll.polled import Answer, Ask, PolledFeed
 from wakeline.connectors.web_options import WebAddress
+from wakeline.core.clock import wall_time
 from wakeline.core.receiving import Inbox
-from wakeline.core.units import Duration, quantity, wall_time
+from wakeline.core.units import Duration, quantity
 from wakeline.formats.decoders import MAX_MESSAGE_BYTES
 
 if TYPE_CHECKING:

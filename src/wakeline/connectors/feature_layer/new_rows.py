@@ -12,8 +12,9 @@ import orjson
 
 from wakeline.connectors.feature_layer.layer import Layer, Reply
 from wakeline.connectors.feature_layer.paging import Feature, feature_set
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, suggest
-from wakeline.core.units import HOUR, to_datetime, wall_time
+from wakeline.core.units import HOUR, to_datetime
 
 _DATE = "esriFieldTypeDate"
 _INTEGERS = {f"esriFieldType{each}" for each in ("OID", "SmallInteger", "Integer", "BigInteger")}

@@ -7,12 +7,12 @@ from dataclasses import replace
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import INSTANT
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.occasion import Span
 from wakeline.core.output import Appender, NotDelivered, Writer
 from wakeline.core.schema import Schema
-from wakeline.core.units import wall_time
 from wakeline.formats.encoders.fields import convert
 from wakeline.formats.encoders.values import as_cell
 from wakeline.store.layers.loading import Load

@@ -17,8 +17,9 @@ from wakeline.connectors.poll import last_poll
 from wakeline.connectors.poll.options import Auth, Paging, Token
 from wakeline.connectors.poll.polled import Ask, PolledFeed
 from wakeline.connectors.web_options import Body, Headers, WebAddress
+from wakeline.core.clock import wall_time
 from wakeline.core.receiving import Inbox
-from wakeline.core.units import Duration, quantity, wall_time
+from wakeline.core.units import Duration, quantity
 
 
 class PollFeed(PolledFeed):

@@ -18,8 +18,8 @@ from wakeline.connectors.poll.polled import Answer
 from wakeline.connectors.poll.signing import Signer
 from wakeline.connectors.web import FORM, Request, header_time
 from wakeline.connectors.web_options import revealed
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import RunError, WakelineError
-from wakeline.core.units import wall_time
 
 if TYPE_CHECKING:
     from wakeline.connectors.poll.feed import PollFeed

@@ -10,10 +10,10 @@ from threading import Event, Lock, Thread
 import polars as pl
 
 from wakeline.core.alarms import Alarm, Alarms, Trouble
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import INSTANT, STAMPS
 from wakeline.core.errors import RunError
 from wakeline.core.schema import Schema
-from wakeline.core.units import wall_time
 from wakeline.engine.delivery import timing
 from wakeline.engine.delivery.courier import Courier
 from wakeline.store.database import Database

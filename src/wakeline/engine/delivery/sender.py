@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.frames import with_series, without
 from wakeline.core.output import (
@@ -22,7 +23,6 @@ from wakeline.core.output import (
     PartlyDelivered,
 )
 from wakeline.core.schema import conform
-from wakeline.core.units import wall_time
 from wakeline.engine.delivery.deferrals import Deferrals
 from wakeline.store.queues import REASON, REFUSED_AT, ROW_ID, Batch, Deferred, Queue
 from wakeline.store.schemas import StoredSchema

@@ -10,10 +10,10 @@ from typing import IO
 import polars as pl
 
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import DiskFullError, RunError, WakelineError
 from wakeline.core.output import Output, StillQueuedError, Writer
 from wakeline.core.schema import Schema
-from wakeline.core.units import wall_time
 from wakeline.engine.delivery import timing
 from wakeline.engine.delivery.outbox import Outbox
 from wakeline.store.checkpoints import Checkpoints

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from threading import Lock
 
-from wakeline.core.clock import SMALL_STEP
-from wakeline.core.units import SECOND, wall_time
+from wakeline.core.clock import SMALL_STEP, wall_time
+from wakeline.core.units import SECOND
 
 # With no look for this long, the process itself stood still, as on a suspended machine.
 _STANDSTILL = 3 * SECOND

@@ -12,9 +12,9 @@ from typing import Literal
 from pydantic import JsonValue
 
 from wakeline.core.alarms import Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import DiskFullError, under
 from wakeline.core.receiving import Inbox, OverloadedError, Receipt
-from wakeline.core.units import wall_time
 from wakeline.engine.intake.pace import PACE, Pace
 from wakeline.engine.intake.trouble import DiskWatch, LossWatch, Patience
 from wakeline.engine.intake.writer import LogWriter, Put

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import SHAPE, TIME, TRACK, X, Y, is_hidden
 from wakeline.core.connector import Table
 from wakeline.core.errors import ConfigError
 from wakeline.core.reading import InputOptions
 from wakeline.core.schema import Key
-from wakeline.core.units import wall_time
 from wakeline.formats.records import Records
 from wakeline.formats.rows.batch import Batch
 from wakeline.formats.rows.fields import Fields

@@ -8,10 +8,11 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from wakeline.analytic.defining.validation import validated
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import WakelineError, under
 from wakeline.core.folders import Kind
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import to_datetime, to_instant, wall_time
+from wakeline.core.units import to_datetime, to_instant
 from wakeline.server.access import CurrentWorkspace
 from wakeline.server.api.items import Content
 from wakeline.server.api.models import Asking, Moment, Rows, Shape

@@ -10,9 +10,10 @@ from fastapi import APIRouter, Depends, HTTPException
 from fastapi import Query as Parameter
 from starlette.responses import Response, StreamingResponse
 
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import under
 from wakeline.core.occasion import Span
-from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant, wall_time
+from wakeline.core.units import NEVER, SECOND, to_datetime, to_instant
 from wakeline.expr.translate import to_condition
 from wakeline.formats.encoders.geojson import geojson_features
 from wakeline.server.access import CurrentWorkspace, layer_infos, needs_any_token

@@ -6,11 +6,12 @@ from datetime import datetime
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import END_TIME, INSTANT
 from wakeline.core.errors import ConfigError, under
 from wakeline.core.occasion import Span
 from wakeline.core.schema import Schema
-from wakeline.core.units import NEVER, to_datetime, wall_time
+from wakeline.core.units import NEVER, to_datetime
 from wakeline.expr import tree
 from wakeline.expr.functions import FUNCTIONS
 from wakeline.expr.logic import COMPARISONS

@@ -10,8 +10,9 @@ from typing import NamedTuple, Self
 import polars as pl
 from pydantic import BaseModel
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import NOW, RECEIVED, TIME
-from wakeline.core.units import NEVER, wall_time
+from wakeline.core.units import NEVER
 
 _MOST_WAITS = 8
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import TIME, TRACK
 from wakeline.core.errors import RunError
 from wakeline.core.occasion import Span
 from wakeline.core.output import Ticket
 from wakeline.core.schema import Schema
 from wakeline.core.syncing import sync_folder
-from wakeline.core.units import wall_time
 from wakeline.store.layers import columns, folders, latest, upkeep
 from wakeline.store.layers.columns import EXACT_IN_FLOAT, FILED
 from wakeline.store.layers.limits import Limit

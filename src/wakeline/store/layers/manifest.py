@@ -10,10 +10,10 @@ from threading import RLock
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import DamagedFileError, DiskFullError, RunError
 from wakeline.core.output import epochs_of
 from wakeline.core.schema import Schema, conform
-from wakeline.core.units import wall_time
 from wakeline.store import schemas
 from wakeline.store.database import Database, from_blob, to_blobs
 from wakeline.store.layers.parts import POLARS_ERRORS, Part

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError
 from wakeline.core.output import SEQUENCE
 from wakeline.core.schema import Schema, conform
-from wakeline.core.units import wall_time
 from wakeline.store.layers import columns, folders, latest
 from wakeline.store.layers.freshness import Freshness
 from wakeline.store.layers.manifest import Edit, Manifest

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import HIDDEN, RECEIVED, TIME, TRACK, X, Y
 from wakeline.core.connector import Recording
 from wakeline.core.receiving import ReceivingFeed
-from wakeline.core.units import wall_time
 from wakeline.engine.early_rows import PASSES_AHEAD
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
 

@@ -14,12 +14,12 @@ from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.wiring import Wiring
 from wakeline.analytic.planning.plan import Plan
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, RunError, WakelineError, suggest, under
 from wakeline.core.logs import warnings_to
 from wakeline.core.output import Writer
 from wakeline.core.schema import Key, Schema
-from wakeline.core.units import wall_time
 from wakeline.engine.batch import run_batch
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
 from wakeline.formats.decoders import from_rows

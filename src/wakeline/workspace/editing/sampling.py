@@ -9,13 +9,14 @@ import polars as pl
 from wakeline.analytic.defining.validation import validated
 from wakeline.analytic.inspecting.inspection import Inspection, examine
 from wakeline.connectors.http import HttpFeed
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Feed, GeneratedFeed, Source, Table
 from wakeline.core.errors import ConfigError, WakelineError
 from wakeline.core.location import Location
 from wakeline.core.reading import InputOptions
 from wakeline.core.receiving import ReceivingFeed
 from wakeline.core.schema import Key
-from wakeline.core.units import SECOND, wall_time
+from wakeline.core.units import SECOND
 from wakeline.engine.intake import decoding
 from wakeline.formats.decoders import decode, from_rows
 from wakeline.formats.records import GEOMETRY, NUMBER, Records

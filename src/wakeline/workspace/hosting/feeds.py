@@ -10,10 +10,10 @@ from urllib.parse import quote
 from wakeline.analytic.defining.definition import Definition
 from wakeline.connectors.http import HttpFeed
 from wakeline.core.alarms import Alarm
+from wakeline.core.clock import wall_time
 from wakeline.core.connector import Feed, Recording
 from wakeline.core.errors import WakelineError
 from wakeline.core.schema import Key
-from wakeline.core.units import wall_time
 from wakeline.workspace.hosting.hosted_feed import HostedFeed
 from wakeline.workspace.keeping.messages import News
 from wakeline.workspace.status import Problem

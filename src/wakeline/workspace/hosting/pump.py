@@ -6,11 +6,12 @@ from threading import Event, Thread
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import NOW, RECEIVED
 from wakeline.core.connector import GeneratedFeed, Recording, Table
 from wakeline.core.errors import RunError, WakelineError, under, unexpected
 from wakeline.core.schema import Schema
-from wakeline.core.units import to_datetime, wall_time
+from wakeline.core.units import to_datetime
 from wakeline.engine.inflow import Replays
 from wakeline.engine.intake.edits import Labels
 from wakeline.engine.intake.lent import TYPED

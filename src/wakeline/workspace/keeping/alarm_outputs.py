@@ -15,9 +15,9 @@ from wakeline.analytic.defining.draft import Draft
 from wakeline.analytic.defining.variables import Variables
 from wakeline.analytic.defining.wiring import ALARMS
 from wakeline.core.alarms import Alarm, Alarms
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import RunError, WakelineError, under, unexpected
 from wakeline.core.output import SEQUENCE, Output
-from wakeline.core.units import wall_time
 from wakeline.engine.delivery import ALARM_SCHEMA, Outbox
 from wakeline.store.checkpoints import Checkpoints, shared_database
 from wakeline.store.queues import Batch, Queue, Queues

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from wakeline.analytic.defining.timing import schedule_in
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import WakelineError
 from wakeline.core.folders import STATE, root_of
 from wakeline.core.occasion import iso
 from wakeline.core.schedule import Schedule
-from wakeline.core.units import MINUTE, SECOND, to_datetime, to_instant, wall_time
+from wakeline.core.units import MINUTE, SECOND, to_datetime, to_instant
 from wakeline.workspace.errors import ConflictError
 from wakeline.workspace.keeping.runs import CUT_OFF, RUNS_FILE, Run, RunHistory
 from wakeline.workspace.status import CountsStatus, Problem

@@ -13,13 +13,13 @@ import polars as pl
 from wakeline.analytic.defining.definition import Definition
 from wakeline.analytic.defining.draft import Draft, Shelf
 from wakeline.analytic.defining.yaml_file import YamlFile
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import ID, X
 from wakeline.core.connector import Source, Table, Wanted
 from wakeline.core.errors import ConfigError, WakelineError, under
 from wakeline.core.folders import DATA, Kind, item_files
 from wakeline.core.schema import as_text
 from wakeline.core.syncing import replacing
-from wakeline.core.units import wall_time
 from wakeline.geo.encode import to_geojson
 from wakeline.workspace.activity.steps import name_field
 from wakeline.workspace.editing.bounds import within

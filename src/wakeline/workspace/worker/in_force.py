@@ -5,10 +5,11 @@ from typing import Any
 import polars as pl
 
 from wakeline.analytic.planning.plan import Plan
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import END_TIME, ID, RECEIVED, TIME, TRACK, X
 from wakeline.core.connector import Table
 from wakeline.core.schema import conform
-from wakeline.core.units import NEVER, wall_time
+from wakeline.core.units import NEVER
 from wakeline.engine.intake.edits import Labels
 from wakeline.engine.intake.lent import NEEDS
 from wakeline.engine.intake.log_stream import Reading, read_between

@@ -6,9 +6,10 @@ from threading import Lock
 
 import polars as pl
 
+from wakeline.core.clock import wall_time
 from wakeline.core.columns import RECEIVED
 from wakeline.core.schema import Schema, conform
-from wakeline.core.units import SECOND, wall_time
+from wakeline.core.units import SECOND
 from wakeline.workspace.hosting.rates import Rate
 from wakeline.workspace.keeping.messages import Tapped
 from wakeline.workspace.status import StepStatus
