@@ -19,7 +19,8 @@ def stop_on_signal() -> Iterator[threading.Event]:
 
     def on_signal(*_: object) -> None:
         restore()
-        stop.set()
+        # The code that was interrupted may hold the event's lock.
+        threading.Thread(target=stop.set, daemon=True).start()
 
     for number in numbers:
         signal.signal(number, on_signal)
