@@ -24,9 +24,9 @@ console-types: .venv/.installed $(NODE_MODULES)
 	$(BIN)/python -c 'import json, wakeline.server.app as app; print(json.dumps(app.openapi()))' \
 		| npm --prefix console run --silent types
 
-# Without npm, the browser tests skip.
+# Without npm, the browser tests skip. Many tests wait for servers, so three fill even two cores.
 test: .venv/.developing $(if $(shell command -v npm),$(CONSOLE))
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile
 
 lint: .venv/.developing console-types
 	$(BIN)/ruff check .
