@@ -49,7 +49,7 @@ class Workspace:
         self._changed, self._closing = Event(), Event()
         self._threads: list[Thread] = []
         self._seen: Stamps = {}
-        self._chores = Chores()
+        self._chores, self._maintaining = Chores(), RLock()
         # Of the server itself. They reach the alarm outputs of every analytic that is not stopped.
         self.alarms = Alarms()
         state = self.root / STATE
@@ -89,7 +89,7 @@ class Workspace:
             self._supervisor.watch()
         chores = (
             (self._tend, self._changed, _TEND_EVERY_S),
-            (lambda: self.layers.maintain(wall_time()), self._closing, _MAINTAIN_EVERY_S),
+            (self._maintain_layers, self._closing, _MAINTAIN_EVERY_S),
         )
         self._threads = [Thread(target=self._repeat, args=each, daemon=True) for each in chores]
         for thread in self._threads:
@@ -314,9 +314,15 @@ class Workspace:
                     self.reload()
             self._supervisor.tend()
 
+    def _maintain_layers(self) -> None:
+        # What is to expire must be judged by one clock from start to end.
+        with self._maintaining:
+            self.layers.maintain(wall_time())
+
     def _follow_clock(self, step: int) -> None:
         """A process keeps the clock that it started with, so live analytics start again."""
-        self._clock.follow(step)
+        with self._maintaining:
+            self._clock.follow(step)
         for keeper in self._items.analytics.values():
             for attempt in filter(None, (keeper.trial, keeper.live)):
                 attempt.process.stop()
