@@ -7,6 +7,7 @@ process that lacks their state, and after a crash the dead member would hold the
 import logging
 import time
 from collections.abc import Sequence
+from threading import Thread
 from typing import TYPE_CHECKING
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _MOST_MESSAGES = 20_000
 _POLL_S = 0.1
+_CLOSE_S = 3.0
 _CONSUMER = {
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
@@ -72,7 +74,10 @@ class Reader:
             self._survey()
 
     def close(self) -> None:
-        self._consumer.close()
+        # It may wait for ever for a commit to a broker that is gone, and so keep back the alarm.
+        closing = Thread(target=self._consumer.close, daemon=True)
+        closing.start()
+        closing.join(_CLOSE_S)
 
     def _survey(self) -> None:
         """See that every partition can be read, and take up those that are new."""
