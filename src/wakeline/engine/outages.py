@@ -36,7 +36,7 @@ class Downtime(NamedTuple):
     # The last time that the analytic itself was down.
     stopped: int = -NEVER
     resumed: int = -NEVER
-    # Only in a replay, which has few of the tracks: when any had a row logged in that stop.
+    # For a replay or a shard, which has few of the tracks: when any had a row logged in that stop.
     logged: Ints = _NO_TIMES
 
     @classmethod

@@ -322,6 +322,12 @@ def _outage(track: Record, timing: Timing, lulls: Lulls, downtime: int, now: int
     return outage
 
 
+@kernel
+def note_all_logged(lulls: Lulls, timing: Timing) -> None:
+    _note_logged(lulls, timing, timing.logged[-1])
+    lulls.kept[1] = 0
+
+
 @inline
 def _note_logged(lulls: Lulls, timing: Timing, now: int) -> None:
     if not len(timing.logged):

@@ -43,6 +43,7 @@ from wakeline.engine.keyed.clock import (
     Looks,
     Lulls,
     Timing,
+    note_all_logged,
     note_timers,
     schedule,
     silences,
@@ -53,9 +54,10 @@ from wakeline.engine.keyed.state import (
     TrackState,
     copy_tracks,
     drop_tracks,
+    finish_loading,
     hand_over,
+    load_tracks,
     put_tracks,
-    restore_tracks,
     save_tracks,
 )
 from wakeline.engine.outages import BACKLOG_WAIT, NO_DOWNTIME, Downtime
@@ -169,7 +171,7 @@ class KeyedRunner:
 
     def step(self, rows: pl.DataFrame, clock: StepClock, outcome: Outcome) -> pl.DataFrame:
         """Take the rows that have arrived, and fire the timers that the clock has passed."""
-        self._set_clock(clock)
+        self.set_clock(clock)
         if self._retest_at is not None:
             at, self._retest_at = self._retest_at, None
             edited = self._retest(at, -1, self._edit_dates(at, rows))
@@ -184,6 +186,26 @@ class KeyedRunner:
             looks = self._looks(slots, ints(rows[TIME]), ints(rows[NOW]), feeds)
             results += self._process(rows, looks, outcome)
         return self._finished(results + self._wake(clock.now))
+
+    def set_clock(self, clock: StepClock) -> None:
+        """All that a step does if it has no rows, and is not after `next_due`."""
+        self._ceilings = clock.ceilings
+        self.note_change(clock.downtime.resumed)
+        self._now, (totals, ends, _, stopped, resumed, logged) = clock.now, clock.downtime
+        self._timing = self._timing._replace(
+            last=clock.last,
+            downtime=totals,
+            outage_ends=ends,
+            stopped=stopped,
+            resumed=resumed,
+            logged=logged,
+            held=resumed + BACKLOG_WAIT if resumed - stopped > BACKLOG_WAIT else -NEVER,
+        )
+
+    def use_up_logged(self) -> None:
+        """The `logged` of the next step's downtime has only the times since this one's."""
+        if len(self._timing.logged):
+            note_all_logged(self._lulls, self._timing)
 
     @property
     def next_due(self) -> int:
@@ -273,11 +295,17 @@ class KeyedRunner:
         If they do not fit, raises ConfigError and is left with no tracks.
         """
         try:
-            restored = restore_tracks(self._state, saved, fences)
+            for table in saved:
+                self.load(table)
+            restored = finish_loading(self._state, fences)
         except ConfigError:
             self._state = self._new_state()
             raise
         self._go_on(restored, now)
+
+    def load(self, table: pl.DataFrame) -> None:
+        """One of the saved tables, ahead of a `restore` that is given the rest."""
+        load_tracks(self._state, table)
 
     def take_over(self, other: "KeyedRunner", now: int) -> bool:
         """As `restore`, but from the runner that this replaces, if that is possible.
@@ -385,20 +413,6 @@ class KeyedRunner:
         if self._has_timers and result[DUE].null_count() < result.height:
             result = _in_clock_order(result)
         return only(result, self._operator.schema.columns)
-
-    def _set_clock(self, clock: StepClock) -> None:
-        self._ceilings = clock.ceilings
-        self.note_change(clock.downtime.resumed)
-        self._now, (totals, ends, _, stopped, resumed, logged) = clock.now, clock.downtime
-        self._timing = self._timing._replace(
-            last=clock.last,
-            downtime=totals,
-            outage_ends=ends,
-            stopped=stopped,
-            resumed=resumed,
-            logged=logged,
-            held=resumed + BACKLOG_WAIT if resumed - stopped > BACKLOG_WAIT else -NEVER,
-        )
 
     def _edit_dates(self, at: int, rows: pl.DataFrame) -> Ints:
         """By slot. An edit during a stop counts from its end, or from a row logged before that."""

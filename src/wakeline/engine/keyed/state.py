@@ -5,7 +5,7 @@ and fences by id, never by slot or number, so any selection of its rows can be r
 Only a commit's frames may lean on older ones, for the records of deques.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -63,6 +63,8 @@ class TrackState:
         self.arrays = {key: np.zeros(0, kind) for key, kind in operator.arrays.items()}
         self.optional_arrays = operator.optional_arrays
         self.pool, self.deques = operator.pool, operator.deques
+        # The pool's records, while saved frames are being loaded.
+        self.loaded_stays: list[pl.DataFrame] = []
         self.bytes_a_slot = sum(kind.itemsize for kind in (TRACK_CLOCK, *operator.arrays.values()))
 
         # States that are alike in this hold the same for a track.
@@ -218,26 +220,27 @@ def save_tracks(
     return PackedTable(columns, gone)
 
 
-def restore_tracks(
-    state: TrackState, saved: Iterable[pl.DataFrame], fences: pl.DataFrame | None
-) -> Indexes:
-    """Load saved frames, newest first, into an empty state. Returns the slots filled."""
-    stays = []
-    for table in saved:
-        every = with_series(table, composed(table[_TRACK]))
-        table = every.unique(_TRACK, keep="last", maintain_order=True)
-        slots = state.slots_of(table[_TRACK])
-        # Until the end, `changed` marks the tracks that a newer table has had.
-        counts = ~state.changed[slots] & table[_CLOCK].is_not_null().to_numpy()
-        state.changed[slots] = True
-        if counts.any():
-            table, slots = table.filter(counts), slots[counts]
-            _restore_slots(state, table, slots)
-            if state.pool:
-                lists = pl.DataFrame({"slot": slots, _POOL: table[_POOL]}).drop_nulls()
-                stays.append(lists.explode(_POOL).unnest(_POOL))
-        if state.deques:
-            fill_deques(state.deques, every, state.slots_of(every[_TRACK]))
+def load_tracks(state: TrackState, table: pl.DataFrame) -> None:
+    """Load the next of the saved frames, newest first, into a state that was empty."""
+    every = with_series(table, composed(table[_TRACK]))
+    table = every.unique(_TRACK, keep="last", maintain_order=True)
+    slots = state.slots_of(table[_TRACK])
+    # Until the end, `changed` marks the tracks that a newer table has had.
+    counts = ~state.changed[slots] & table[_CLOCK].is_not_null().to_numpy()
+    state.changed[slots] = True
+    if counts.any():
+        table, slots = table.filter(counts), slots[counts]
+        _restore_slots(state, table, slots)
+        if state.pool:
+            lists = pl.DataFrame({"slot": slots, _POOL: table[_POOL]}).drop_nulls()
+            state.loaded_stays.append(lists.explode(_POOL).unnest(_POOL))
+    if state.deques:
+        fill_deques(state.deques, every, state.slots_of(every[_TRACK]))
+
+
+def finish_loading(state: TrackState, fences: pl.DataFrame | None) -> Indexes:
+    """After the oldest frame. Returns the slots filled."""
+    stays, state.loaded_stays = state.loaded_stays, []
     if state.pool and stays:
         _restore_pool(state.pool, pl.concat(stays), fences)
     met = state.where(state.changed)
@@ -247,7 +250,7 @@ def restore_tracks(
 
 
 def hand_over(state: TrackState, pool: Pool | None) -> Indexes:
-    """Make it what `restore_tracks` would make of it for a new operator, which has that pool."""
+    """Make it what loading it would make of it for a new operator, which has that pool."""
     if pool and (old := state.pool):
         records, slots = old.in_use()
         names = _unlinked(records.dtype).names or ()
