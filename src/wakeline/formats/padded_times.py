@@ -4,6 +4,7 @@ That is several times as fast as Polars, which is left all that is spelled in an
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Spelling(NamedTuple):
     zone: int
 
 
+@lru_cache
 def spellings_of(pattern: str) -> list[Spelling]:
     """None unless the pattern is one of numbers, and two for ISO 8601."""
     found = [_spelling(pattern, _ANY_ZONE)]

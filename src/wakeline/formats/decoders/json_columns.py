@@ -175,8 +175,10 @@ class Column:
         """By way of Arrow, since a query of Polars' would wait for a free core."""
         import pyarrow as pa
 
-        data, offsets = map(pa.py_buffer, self._copied(is_bare=True))
-        texts = pa.LargeStringArray.from_buffers(len(self), offsets, data)
+        data, offsets = np.empty(self.size, np.uint8), np.zeros(len(self) + 1, np.int64)
+        scanning.join_texts(self.text, self.starts, data, offsets[1:])
+        buffers = map(pa.py_buffer, (offsets, data[: offsets[-1]]))
+        texts = pa.LargeStringArray.from_buffers(len(self), *buffers)
         try:
             texts.validate(full=True)
         except pa.ArrowInvalid:
@@ -184,13 +186,8 @@ class Column:
         return pl.Series(texts)
 
     def _joined(self) -> bytes:
-        return self._copied(is_bare=False)[0][:-1].tobytes()
-
-    def _copied(self, *, is_bare: bool) -> tuple[Bytes, Ints]:
         into = np.empty(self.size + len(b"null,") * len(self), np.uint8)
-        offsets = np.zeros(len(self) + 1, np.int64)
-        scanning.join_values(self.text, self.starts, is_bare, into, offsets[1:])
-        return into[: offsets[-1]], offsets
+        return into[: scanning.join_values(self.text, self.starts, into)][:-1].tobytes()
 
 
 def _loaded(text: bytes) -> Any:

@@ -21,13 +21,14 @@ ABSENT = -1
 KEY_START, KEY_END, KINDS, SIZE = range(4)
 
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY, COMMA, QUOTE = b'{}[],"'
-_BACKSLASH, _SPACE, _TAB, _RETURN, _NEWLINE, _COLON = b"\\ \t\r\n:"
+_BACKSLASH, _SPACE, _COLON = b"\\ :"
 _MINUS, _PLUS, _POINT, _ZERO, _NINE, _LOWER_E, _UPPER_E = b"-+.09eE"
 _EXACT_DIGITS, _MOST_DIGITS, _MOST_EXPONENT_DIGITS = 15, 18, 2
 _DEEPEST = 100
 # Python writes NaN.
 _WORDS = np.frombuffer(b"null NaN true false ", np.uint8)
 _TRUTHS_FROM = len(b"null NaN ")
+_IS_BLANK = np.array([byte in b" \t\r\n" for byte in range(256)])
 _IS_SIGN = np.array([byte in b'"[]{}' for byte in range(256)])
 _ENDS_PLAIN_TEXT = np.array([byte < _SPACE or byte in b'"\\' for byte in range(256)])
 # All that a float holds exactly.
@@ -110,24 +111,33 @@ def find_objects(text: Bytes, at: int, starts: Ints) -> tuple[int, int]:
 
 
 @kernel
-def join_values(text: Bytes, starts: Ints, is_bare: bool, into: Bytes, ends: Ints) -> None:
-    """Copies values, each with a comma, and notes their ends. Bare text has no quotes or comma.
-
-    What is absent is null, and bare null is empty.
-    """
+def join_values(text: Bytes, starts: Ints, into: Bytes) -> int:
+    """Copies values, each with a comma. What is absent is null. Returns the bytes filled."""
     size = 0
-    for row, start in enumerate(starts):
-        if start != ABSENT and (text[start] == QUOTE or not is_bare):
-            for at in range(start + is_bare, _value(text, start)[1] - is_bare):
-                into[size] = text[at]
-                size += 1
-        elif not is_bare:
+    for start in starts:
+        if start == ABSENT:
             for at in range(4):
                 into[size + at] = _WORDS[at]
             size += 4
-        if not is_bare:
-            into[size] = COMMA
-            size += 1
+        else:
+            for at in range(start, _value(text, start)[1]):
+                into[size] = text[at]
+                size += 1
+        into[size] = COMMA
+        size += 1
+    return size
+
+
+@kernel
+def join_texts(text: Bytes, starts: Ints, into: Bytes, ends: Ints) -> None:
+    """Copies texts that have no escapes, less their quotes, and notes their ends. Null is empty."""
+    size = 0
+    for row, start in enumerate(starts):
+        if start != ABSENT and text[start] == QUOTE:
+            at = start + 1
+            while text[np.uint64(at)] != QUOTE:
+                into[np.uint64(size)] = text[np.uint64(at)]
+                at, size = at + 1, size + 1
         ends[row] = size
 
 
@@ -144,9 +154,7 @@ def read_numbers(text: Bytes, starts: Ints, wholes: Ints, floats: Floats) -> Non
 
 @inline
 def after_blanks(text: Bytes, at: int) -> int:
-    while text[at] <= _SPACE and (
-        text[at] == _SPACE or text[at] == _NEWLINE or text[at] == _RETURN or text[at] == _TAB
-    ):
+    while _IS_BLANK[text[np.uint64(at)]]:
         at += 1
     return at
 

@@ -1,7 +1,7 @@
 """Refuses text that would take far more memory than its size suggests, before it is parsed."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -49,8 +49,7 @@ def screen(decoder: str, payload: Payload, options: InputOptions, decode: Decode
     if payload.size <= _NEVER_TOO_DENSE or decoder not in _FEWEST_BYTES:
         return
     text = payload.read()
-    needed = sum(size * _count(text, sign) for sign, size in _FEWEST_BYTES[decoder].items())
-    if needed > len(text) + _ALLOWANCE:
+    if _is_too_dense(text, _FEWEST_BYTES[decoder]):
         raise TooLargeError(
             f"{payload} has too many lines, records or values for its size: most are nearly empty.",
             hint="If that is right, send it in parts of up to 250 KB.",
@@ -61,6 +60,15 @@ def screen(decoder: str, payload: Payload, options: InputOptions, decode: Decode
         raise TooLargeError(f"{payload} has a namespace of over {MAX_NAME:,} characters.")
     if decoder in ("json", "xml") and len(text) > _WORTH_A_TRIAL:
         _try_out(_json_start if decoder == "json" else _xml_start, payload, options, decode)
+
+
+def _is_too_dense(text: bytes, fewest_bytes: Mapping[bytes, int]) -> bool:
+    room, uncounted = len(text) + _ALLOWANCE, dict(fewest_bytes)
+    # No byte is part of two signs, so the rest may be unable to fill the room.
+    while uncounted and 0 <= room < max(uncounted.values()) * len(text):
+        sign = max(uncounted, key=uncounted.__getitem__)
+        room -= uncounted.pop(sign) * _count(text, sign)
+    return room < 0
 
 
 def _count(text: bytes, sign: bytes) -> int:

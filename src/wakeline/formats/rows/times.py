@@ -10,10 +10,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import polars as pl
 
 from wakeline.core.columns import INSTANT
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import rows_at
 from wakeline.core.units import DAY, MINUTE, SECOND
 from wakeline.formats.rows.values import (
     ends,
@@ -317,7 +319,7 @@ def _strptime(text: pl.Series, pattern: str) -> pl.Series:
         return _by_polars(text, pattern)
     from wakeline.formats.padded_times import read_padded, spellings_of
 
-    sample = text.gather_every(len(text) // _VALUES_TRIED + 1)
+    sample = rows_at(text, np.arange(0, len(text), len(text) // _VALUES_TRIED + 1))
     fitting = (s for s in spellings_of(pattern) if read_padded(sample, s).count())
     if not (spelling := next(fitting, None)):
         return _by_polars(text, pattern)
