@@ -11,6 +11,7 @@
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,7 @@ from functools import lru_cache, partial
 from itertools import chain, filterfalse, groupby, islice, repeat
 from operator import attrgetter
 from threading import Event, Lock
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -29,7 +30,7 @@ from pydantic import JsonValue
 
 from wakeline.core.clock import wall_time
 from wakeline.core.columns import ID, RECEIVED, TRACK
-from wakeline.core.errors import DiskFullError, under
+from wakeline.core.errors import DiskFullError, under, unexpected
 from wakeline.core.frames import frame_of, repeated, without
 from wakeline.core.rejects import SENT_AGAIN
 from wakeline.core.schema import Key
@@ -37,7 +38,7 @@ from wakeline.feeds import replies
 from wakeline.feeds.decoding import DecodedBatch, Labels, MessageDecoder
 from wakeline.feeds.health import FeedMonitor
 from wakeline.feeds.messages import SENDER, RawMessage, as_sent, refused
-from wakeline.plugin.receiving import Inbox, OverloadedError, Receipt, ReceivingFeed
+from wakeline.plugin.receiving import Answer, Inbox, OverloadedError, Receipt, ReceivingFeed
 from wakeline.store.dead_letters import ResendQueue
 from wakeline.store.feed_log import (
     CURSOR,
@@ -51,6 +52,8 @@ from wakeline.store.feed_log import (
     FeedLog,
 )
 
+logger = logging.getLogger(__name__)
+
 _FULL_RETRY_S = 0.05
 _MOST_BYTES_A_COMMIT = 8 * 2**20
 _PACKED = (b"\x1f\x8b", b"PK")
@@ -59,7 +62,8 @@ _MOST_GROWTH = 1_000
 _raw_message = partial(tuple.__new__, RawMessage)
 
 
-class Put(NamedTuple):
+@dataclass(slots=True)
+class Put:
     """What one sender hands in. See `Inbox.put`."""
 
     messages: Sequence[bytes]
@@ -85,8 +89,8 @@ _ONLY_RESENDS = Put([])
 class _Ticket:
     put: Put
     size: int
-    answer: Future[Receipt] | asyncio.Future[Receipt]
-    # Of the answer, if that is an event loop's.
+    answer: Answer
+    # Where to answer, if not on the writing thread.
     loop: asyncio.AbstractEventLoop | None = None
     result: Receipt | BaseException | None = None
 
@@ -118,16 +122,14 @@ class LogInbox(Inbox):
     def cursor(self) -> JsonValue:
         return self._writer.cursor
 
-    def offer(self, message: bytes, key: str | None) -> asyncio.Future[Receipt]:
-        loop = asyncio.get_running_loop()
-        answer: asyncio.Future[Receipt] = loop.create_future()
+    def offer(self, message: bytes, key: str | None, answer: Answer) -> None:
+        loop, messages = asyncio.get_running_loop(), [message]
         if loop not in self._offers:
             self._offers[loop] = []
             loop.call_soon(self._gather, loop)
         self._offers[loop].append(
-            _Ticket(Put([message], None, key), _weight([message]), answer, loop)
+            _Ticket(Put(messages, None, key), _weight(messages), answer, loop)
         )
-        return answer
 
     def put(
         self,
@@ -177,13 +179,12 @@ class LogInbox(Inbox):
     def submit(self, put: Put, *, wait: bool) -> Receipt:
         """With `wait`, it tries again for as long as the log or the disk is full."""
         while True:
-            answer = Future[Receipt]()
-            self._enqueue([_Ticket(put, _weight(put.messages), answer)])
-            try:
-                return answer.result()
-            except (OverloadedError, DiskFullError):
-                if not wait:
-                    raise
+            answered = Future[Receipt | BaseException]()
+            self._enqueue([_Ticket(put, _weight(put.messages), answered.set_result)])
+            if isinstance(result := answered.result(), Receipt):
+                return result
+            if not (wait and isinstance(result, OverloadedError | DiskFullError)):
+                raise result
             if self.stop.wait(_FULL_RETRY_S):
                 raise OverloadedError("The feed stopped before there was room for its rows.")
 
@@ -197,9 +198,14 @@ class LogInbox(Inbox):
         elif len(tickets) > had:
             loop.call_soon(self._gather, loop, len(tickets))
         else:
-            self._offers[loop] = []
+            self._offers[loop], answer = [], tickets[-1].answer
+
+            def go_on(result: Receipt | BaseException) -> None:
+                loop.call_soon(self._gather, loop)
+                answer(result)
+
+            tickets[-1].answer = go_on
             self._enqueue(tickets)
-            tickets[-1].answer.add_done_callback(lambda _: self._gather(loop))
 
     def _enqueue(self, tickets: list[_Ticket]) -> None:
         """A sender that stops waiting cannot take its rows back."""
@@ -350,8 +356,11 @@ class LogWriter:
             return None
         if not (plain := decoder.read_plain(list(chain.from_iterable(sent)), received)):
             return None
-        rows, counts = plain[0], iter(plain[1])
-        receipts = [_accepted(sum(islice(counts, len(messages)))) for messages in sent]
+        rows, counts = plain
+        if set(map(len, sent)) != {1}:
+            each = iter(counts)
+            counts = [sum(islice(each, len(messages))) for messages in sent]
+        receipts = list(map(_accepted, counts))
         with self._committing([(self._labels.of(schema), rows)], puts, receipts, received):
             pass
         return receipts, rows.get_column(TRACK)
@@ -411,12 +420,12 @@ def _accepted(rows: int) -> Receipt:
 
 def _answer(tickets: Iterable[_Ticket]) -> None:
     for ticket in tickets:
-        if ticket.answer.cancelled():
-            continue
-        if isinstance(ticket.result, Receipt):
-            ticket.answer.set_result(ticket.result)
-        elif ticket.result:
-            ticket.answer.set_exception(ticket.result)
+        assert ticket.result
+        try:
+            ticket.answer(ticket.result)
+        except Exception as error:
+            # The other senders still need theirs.
+            logger.error("A sender could not be answered. %s", unexpected(error))
 
 
 def _receipts(

@@ -1,8 +1,7 @@
 """What a feed that receives rows from outside is given, and what it must do."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Event
 from typing import Literal, Self
@@ -35,6 +34,10 @@ class Message(bytes):
 class Receipt:
     accepted: int
     rejected: int
+
+
+# Is given a message's receipt, or what kept it from the log.
+Answer = Callable[[Receipt | BaseException], None]
 
 
 class OverloadedError(RunError):
@@ -91,8 +94,8 @@ class Inbox(ABC):
         return {}
 
     @abstractmethod
-    def offer(self, message: bytes, key: str | None) -> "asyncio.Future[Receipt]":
-        """As `put` without `wait`, from within an event loop."""
+    def offer(self, message: bytes, key: str | None, answer: Answer) -> None:
+        """As `put` without `wait`, from within an event loop. A later turn of that answers."""
 
     @abstractmethod
     def reject(self, record: bytes, reason: str) -> None:

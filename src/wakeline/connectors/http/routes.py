@@ -11,8 +11,7 @@ import logging
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
 
 from pydantic import JsonValue, SecretStr
 from starlette.applications import Starlette
@@ -40,6 +39,9 @@ _GZIP = b"\x1f\x8b"
 _STEP = 2**16
 
 INGEST = "/ingest/{name}"
+
+# Is given the reply to a request, in a later turn of the event loop.
+Send = Callable[[JSONResponse], None]
 
 _RETRY_AFTER_S = {429: 1, 503: 5, 507: 30}
 
@@ -136,25 +138,6 @@ async def health(request: Request) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
-class Offer(NamedTuple):
-    """A message that is on its way to the disk."""
-
-    head: Head
-    message: bytes
-    inbox: Inbox
-    receipt: asyncio.Future[Receipt]
-
-    def reply(self) -> JSONResponse:
-        """Once the receipt is done."""
-        try:
-            receipt = self.receipt.result()
-        except BaseException as error:
-            return _refusal(error, self.head)
-        is_refused = receipt.rejected > 0 and not trackers.sends_again(self.head, self.message)
-        ways = is_refused, self.inbox.is_dry_run, trackers.is_owntracks(self.head)
-        return _counted(receipt.accepted, receipt.rejected, *ways)
-
-
 class Ingest:
     """What answers INGEST. For one event loop."""
 
@@ -174,19 +157,21 @@ class Ingest:
         try:
             admitted = self._admitted(head)
             async with self._bodies.of(request) as body:
-                offer = _offered(head, body, *admitted)
-                await offer.receipt
+                reply = asyncio.Future[JSONResponse]()
+                _offer(head, body, admitted, reply.set_result)
+                return await asyncio.shield(reply)
         except (Exception, asyncio.CancelledError) as error:
             return _refusal(error, head)
-        return offer.reply()
 
-    def offered(self, head: Head, body: bytes) -> Offer | None:
-        """For a request that is whole. With None, nothing was done, and it is for `endpoint`."""
+    def takes(self, head: Head, body: bytes, send: Send) -> bool:
+        """For a request that is whole. If not, nothing was done, and it is for `endpoint`."""
+        if not self._bodies.is_ready(body):
+            return False
         try:
-            is_ready = self._bodies.is_ready(body)
-            return _offered(head, body, *self._admitted(head)) if is_ready else None
+            _offer(head, body, self._admitted(head), send)
         except Exception:
-            return None
+            return False
+        return True
 
     def _admitted(self, head: Head) -> tuple[Feed, Inbox, str]:
         """With the token that opened it."""
@@ -201,19 +186,29 @@ class Ingest:
         return feed, inbox, accepted
 
 
-def _offered(head: Head, body: bytes, feed: Feed, inbox: Inbox, token: str) -> Offer:
+def _offer(head: Head, body: bytes, admitted: tuple[Feed, Inbox, str], send: Send) -> None:
+    feed, inbox, token = admitted
     message = trackers.message_of(head, body, token, has_format=feed.format not in (None, "form"))
     if head.method == "HEAD" or (head.method == "GET" and not message):
         refusal = "Send a row in the query of a GET, or rows in the body of a POST."
         raise HTTPException(405, refusal, {"Allow": "GET, POST"})
+    answer = partial(_reply, send, head, message, inbox.is_dry_run)
     if message is trackers.NO_ROWS or (not message and trackers.is_owntracks(head)):
-        receipt = asyncio.Future[Receipt]()
-        receipt.set_result(Receipt(0, 0))
+        asyncio.get_running_loop().call_soon(answer, Receipt(0, 0))
     elif message:
-        receipt = inbox.offer(message, head.headers.get("idempotency-key") or None)
+        inbox.offer(message, head.headers.get("idempotency-key") or None, answer)
     else:
         raise HTTPException(400, "The body is empty.")
-    return Offer(head, message, inbox, receipt)
+
+
+def _reply(
+    send: Send, head: Head, message: bytes, is_dry_run: bool, result: Receipt | BaseException
+) -> None:
+    if not isinstance(result, Receipt):
+        return send(_refusal(result, head))
+    is_refused = result.rejected > 0 and not trackers.sends_again(head, message)
+    is_owntracks = trackers.is_owntracks(head)
+    return send(_counted(result.accepted, result.rejected, is_refused, is_dry_run, is_owntracks))
 
 
 def offered_token(connection: HTTPConnection) -> str:

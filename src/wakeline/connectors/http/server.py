@@ -14,11 +14,11 @@ import h11
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import HTTPConnection
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from wakeline.connectors.http.routes import Ingest, Offer, offered_token
+from wakeline.connectors.http.routes import Ingest, offered_token
 from wakeline.connectors.http.shortcut import as_bytes, small_request
 
 if sys.platform == "win32":
@@ -101,9 +101,10 @@ class _Protocol(H11Protocol):
 class _ShortcutProtocol(_Protocol):
     """Answers small requests to /ingest itself. Uvicorn gets all other bytes, as they came."""
 
-    # Bytes that neither has taken yet: a request short of its body, or those behind an offer.
+    # Bytes that neither has taken yet: a request short of its body, or those behind a message.
     _unread = b""
-    _offer: Offer | None = None
+    # Whether a message is on its way to the disk.
+    _owes_reply = False
     _keeps_alive = True
     # When it answered the last request, unless that was Uvicorn's.
     _answered_at: float | None = None
@@ -115,7 +116,7 @@ class _ShortcutProtocol(_Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unread += data
-        if self._offer:
+        if self._owes_reply:
             self.flow.pause_reading()
         elif not self._take_shortcut():
             self._hand_on()
@@ -125,7 +126,7 @@ class _ShortcutProtocol(_Protocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        if self._offer:
+        if self._owes_reply:
             self._keeps_alive = False
             return
         if self._unread:
@@ -149,17 +150,15 @@ class _ShortcutProtocol(_Protocol):
             # Or its own wait for a request might end meanwhile.
             self._leave_uvicorn()
             return True
-        if not (offer := self._ingest.offered(head, data[start:end])):
+        if not self._ingest.takes(head, data[start:end], self._answer):
             return False
         self._stop_waiting_for_body()
         self._leave_uvicorn()
-        self._offer, self._unread = offer, data[end:]
-        offer.receipt.add_done_callback(self._answer)
+        self._owes_reply, self._unread = True, data[end:]
         return True
 
-    def _answer(self, _: object) -> None:
-        assert self._offer
-        reply, self._offer = self._offer.reply(), None
+    def _answer(self, reply: Response) -> None:
+        self._owes_reply = False
         if self.transport.is_closing():
             return
         self.transport.write(as_bytes(reply, self._keeps_alive, *self.server_state.default_headers))
@@ -193,7 +192,7 @@ class _ShortcutProtocol(_Protocol):
         """One timer serves many requests, as setting one for each would be slow."""
         assert self._answered_at is not None
         left = self._answered_at + _KEEP_ALIVE_S - self.loop.time()
-        if left > 0 or self._offer or self._unread:
+        if left > 0 or self._owes_reply or self._unread:
             self._set_deadline(self.loop.call_later(max(left, 0.5), self._close_if_idle))
         else:
             self.transport.close()

@@ -5,6 +5,7 @@ Whatever is unusual in a request is left to them.
 """
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from http import HTTPStatus
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from wakeline.connectors.http.heads import Head
 # Uvicorn's own limit on a head.
 _LONGEST_HEAD = 2**14
 _LONGEST_BODY = 2**16
+_HEADS_KEPT = 128
 _FIRST_LINE = re.compile(rb"(GET|POST) /ingest/([\w.-]+)(?:\?([!-~]*))? HTTP/1\.([01])\r\n")
 _UNUSUAL = frozenset({"content-encoding", "expect", "transfer-encoding", "upgrade"})
 
@@ -36,22 +38,31 @@ class _Headers(dict[str, str]):
 
 def small_request(data: bytes) -> SmallRequest | None:
     """The one that these bytes begin with, if they have its whole head."""
-    start = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD) + 4
-    if not (line := _FIRST_LINE.match(data, 0, start)):
+    return _request(data[: data.find(b"\r\n\r\n", 0, _LONGEST_HEAD) + 4])
+
+
+# Senders repeat their heads, and those that put their row in the query repeat the rest.
+@lru_cache(_HEADS_KEPT)
+def _request(head: bytes) -> SmallRequest | None:
+    if not ((line := _FIRST_LINE.match(head)) and (found := _headers(head[line.end() :]))):
         return None
+    (method, feed, query, minor), (headers, size, closes) = line.groups(b""), found
+    own = Head(method.decode(), feed.decode(), query, headers)
+    return SmallRequest(own, len(head), len(head) + size, minor == b"1" and not closes)
+
+
+@lru_cache(_HEADS_KEPT)
+def _headers(lines: bytes) -> tuple[Mapping[str, str], int, bool] | None:
+    """With the body's size, and whether the connection is to close."""
     headers = _Headers()
-    parser = httptools.HttpRequestParser(headers)
     try:
-        parser.feed_data(data[:start])
+        httptools.HttpRequestParser(headers).feed_data(b"POST / HTTP/1.1\r\n" + lines)
         size = int(headers.get("content-length", 0))
     except (httptools.HttpParserError, httptools.HttpParserUpgrade, ValueError):
         return None
     if size > _LONGEST_BODY or "host" not in headers or not _UNUSUAL.isdisjoint(headers):
         return None
-    method, feed, query, minor = line.groups(b"")
-    head = Head(method.decode(), feed.decode(), query, headers)
-    keeps_alive = minor == b"1" and "close" not in headers.get("connection", "").lower()
-    return SmallRequest(head, start, start + size, keeps_alive)
+    return headers, size, "close" in headers.get("connection", "").lower()
 
 
 @lru_cache(64)

@@ -36,10 +36,10 @@ def main_token(folder: Path | None) -> Iterator[tuple[SecretStr, str]]:
 
 
 def matches(offered: str, *tokens: SecretStr | None) -> bool:
-    """Takes as long whatever is offered: digests hide even a token's length."""
-    theirs = digest(offered)
+    """How long it takes says nothing of how near a guess is: digests hide even the length."""
+    theirs = _digest_of(offered)
     for token in tokens:
-        if token is not None and hmac.compare_digest(theirs, _own_digest(token.get_secret_value())):
+        if token is not None and hmac.compare_digest(theirs, _digest_of(token.get_secret_value())):
             return True
     return False
 
@@ -58,4 +58,4 @@ def digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="backslashreplace")).digest()
 
 
-_own_digest = lru_cache(256)(digest)
+_digest_of = lru_cache(256)(digest)

@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from wakeline.core.errors import RunError
-from wakeline.plugin.receiving import Inbox, Receipt, ReceivingFeed
+from wakeline.plugin.receiving import Answer, Inbox, Receipt, ReceivingFeed
 from wakeline.workspace.editing.bounds import SAMPLE_BYTES, in_background, no_answer
 
 _MOST_MESSAGES = 500
@@ -57,10 +57,8 @@ class _SampleInbox(Inbox):
             self.stop.set()
         return Receipt(len(messages), 0)
 
-    def offer(self, message: bytes, key: str | None) -> asyncio.Future[Receipt]:
-        receipt = asyncio.Future[Receipt]()
-        receipt.set_result(self.put([message]))
-        return receipt
+    def offer(self, message: bytes, key: str | None, answer: Answer) -> None:
+        asyncio.get_running_loop().call_soon(answer, self.put([message]))
 
     def reject(self, record: bytes, reason: str) -> None:
         pass
