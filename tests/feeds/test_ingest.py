@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,33 @@ def resend(consumer, records):
     """As the resend queue does, but with the receipt."""
     put = ingest.Put([each.encode() for each in records], resent_through=0)
     return consumer.inbox.submit(put, wait=False)
+
+
+def test_a_sender_that_cannot_be_answered_costs_no_other_its_answer(consumer, caplog):
+    consumer.open(ScriptedFeed(**KEYS))
+
+    async def answers():
+        got = asyncio.Queue()
+        for track, answer in {"a": lambda _: 1 / 0, "b": got.put_nowait, "c": [].pop}.items():
+            consumer.inbox.offer(message(track), None, answer)
+        first = await got.get()
+        consumer.inbox.offer(b"junk", None, got.put_nowait)
+        return first, await got.get()
+
+    assert asyncio.run(asyncio.wait_for(answers(), 30)) == (Receipt(1, 0), Receipt(0, 1))
+    assert "could not be answered" in caplog.text
+
+
+def test_rows_that_a_step_has_taken_are_no_backlog_and_do_not_outlast_the_run(consumer):
+    consumer.open(ScriptedFeed(**KEYS))
+    for track in "abc":
+        consumer.inbox.put([message(track)])
+        consumer.step()
+        assert consumer.health["backlog_rows"] == 0
+    consumer.cursor = None
+    consumer.open(ScriptedFeed(**KEYS))
+    consumer.step()
+    assert (consumer.tracks, consumer.rejects) == (["a", "b", "c"], [])
 
 
 # Decoding together

@@ -70,7 +70,7 @@ _FENCES = " fences"
 _ROWS_A_TABLE = 50
 # Small state is not worth rewriting at every other step.
 _SLACK_ROWS = 20_000
-_FEWEST_REWRITTEN = 1_000
+_FEWEST_REWRITTEN = 250
 _DROPPED_A_STEP = 8
 
 

@@ -20,6 +20,7 @@ An embedded host has an `Owner`, the one analytic that it serves. All that diffe
 import hashlib
 import logging
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -68,6 +69,7 @@ from wakeline.store.state import cursor_note
 logger = logging.getLogger(__name__)
 
 _BATCHES_TRIMMED_AT_ONCE = 50
+_TRIMS_APART_S = 0.1
 # The owner's name among a feed's subscribers.
 _OWNER = ""
 _SKIPPED = "It still waited in the log when the analytic started afresh."
@@ -203,6 +205,8 @@ class HostedFeed:
         self.is_on = False
         self._rate, self._viewing = Rate(), Lock()
         self._subscription: Subscription | None = None
+        # What the owner has committed.
+        self._acknowledged, self._trim_at = Mark(), 0.0
         # These come with the first `configure`. The host shows no feed that lacks them.
         self.feed: Feed | Recording | None = None
         self.producer: Producer
@@ -251,6 +255,7 @@ class HostedFeed:
         self.switch(on=False)
         with suppress(RunError):
             self.subscribers.save()
+            self.log.trim(self._acknowledged)
         self._opened.close()
 
     def _adopt(self, feed: Feed | Recording, needs: list[Key]) -> None:
@@ -296,7 +301,7 @@ class HostedFeed:
         self.subscribers.place(analytic, start)
 
     def subscribe(self) -> Subscription:
-        """The owner's subscription. Its commits trim the log at once."""
+        """The owner's subscription. Its commits trim the log."""
         assert self._owner
         assert self.feed
         self.started = {_OWNER}
@@ -358,7 +363,11 @@ class HostedFeed:
 
     def _acknowledge(self, mark: Mark) -> None:
         self.subscribers.advance(_OWNER, mark)
-        self.trim(wall_time(), self.started)
+        # Senders and outputs wait for a trim, so steps that follow each other closely share one.
+        is_flowing, self._acknowledged = mark != self._acknowledged, mark
+        if not is_flowing or time.monotonic() >= self._trim_at:
+            self._trim_at = time.monotonic() + _TRIMS_APART_S
+            self.trim(wall_time(), self.started)
 
     def _note_down_time(self) -> None:
         if self._subscription:
@@ -386,7 +395,8 @@ class HostedFeed:
 
     @property
     def health(self) -> FeedHealth:
-        found, start, end = self.producer.health, self.log.start, self.log.end
+        found, start = self.producer.health, max(self.log.start, self._acknowledged)
+        end = self.log.end
         return replace(
             found,
             cause=self.redact(found.cause),

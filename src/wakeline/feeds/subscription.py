@@ -96,7 +96,7 @@ class Subscription(Stream):
             has_records = not self._upstream.keeps_rejects
             table = self._reader.between(self._taken, batch, has_records=has_records)
             # An analytic that is behind has no time to lose.
-            is_large = batch.rows - self._taken.rows >= BATCH_ROWS // 2
+            is_large = batch.rows - self._taken.rows >= BATCH_ROWS * 3 // 4
             self._taken, self.is_crowded = batch, self._judge_crowd(batch) and not is_large
             if self._reader.schema is not self._logged:
                 self.expect(self._reader.schema)

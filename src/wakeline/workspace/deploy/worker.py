@@ -38,6 +38,8 @@ STOP_PATIENCE_S = 15.0
 _MOVE_PATIENCE_S = 6.0
 _ANSWER_PATIENCE_S = 2.0
 _WARNINGS_KEPT = 20
+# Wake-ups that come sooner after one another would find their analytic still at work.
+_SHORTEST_STEP_S = 0.003
 _HEARTBEAT_S = 1.0
 _LOOK_EVERY_S = 0.1
 _LONGEST_LAST_WORDS = 2**16
@@ -298,6 +300,8 @@ class WorkerProcess:
                 told |= {number: each.down for number, each in news}
                 if mail := [*news, *orders, *((number, _WAKE) for number in woken)]:
                     self._pipe.send(mail)
+                if woken:
+                    time.sleep(_SHORTEST_STEP_S)
                 self._has_mail.wait(beat_at - time.monotonic())
 
     def _news(self, numbers: Iterable[int]) -> list[tuple[int, News]]:
