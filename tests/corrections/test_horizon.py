@@ -4,8 +4,12 @@ from random import Random
 
 import pytest
 
-from tests.corrections.test_changes import DEPOT, VISITS, Analytic
+from tests.corrections.test_changes import DEPOT, VISITS, ZERO, Analytic
+from wakeline.core.units import SECOND
+from wakeline.engine import checkpoint
+from wakeline.engine.corrections import journal, snapshots
 from wakeline.plugin.testing.tools import IN_SQUARE, OUTSIDE, batch, column, van, zones
+from wakeline.store import track_log
 
 SOURCES = {"zones": zones(DEPOT)}
 DAYS = 2 * 86_400
@@ -51,3 +55,21 @@ def test_rows_that_keep_coming_almost_too_late_are_all_corrected():
         live.at(row["t"] + (row["t"] % 400 == 100) * 690).send(row)
     assert stored(live) == sorted(column(batch(steps, rows, SOURCES), *SHOWN))
     assert (live.too_late, oldest_mark(live) > 10) == (0, True)
+
+
+def test_the_state_levels_off_while_ids_come_and_go(monkeypatch):
+    # As where each commit adds far more than the least that it trims.
+    for name in ("LEAST_ROOM", "_BYTES_TRIMMED_A_COMMIT"):
+        monkeypatch.setattr(journal, name, 0)
+    monkeypatch.setattr(track_log, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(checkpoint, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(snapshots, "_SLACK_ROWS", 0)
+    rng, steps, sizes = Random(3), {"visits": VISITS | {"time_window": "5 min"}}, []
+    live = Analytic(sources=SOURCES, steps=steps, correct_late="8 min")
+    for turn in range(54):
+        times = range(120 * turn - 90, 120 * turn + 1, 30)
+        names = [f"{place} {(turn + place) // 2}" for place in range(40)]
+        live.run.now = ZERO + 120 * turn * SECOND
+        live.send(*(row for name in names for row in drive(rng, times, name)))
+        sizes.append(live.run.store.database.usage()[0])
+    assert max(sizes[36:]) < 1.1 * max(sizes[:36])

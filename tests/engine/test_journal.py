@@ -305,3 +305,13 @@ def test_it_reaches_less_far_rather_than_fill_the_disk(store, small_runs, monkey
     assert START < reach < kept.now - HOUR
     assert len(kept.values("van 1", mark=mark)) == 20 * ((kept.now - reach) // (10 * MINUTE))
     assert "The disk is filling up" in caplog.text
+
+
+def test_tracks_that_fall_silent_keep_what_was_sent_just_before_a_long_stop(store, monkeypatch):
+    monkeypatch.setattr(journal_module, "LEAST_ROOM", 0)
+    kept = Kept(store)
+    kept.step(["a", "b"] * 500, [START + n for n in range(1000)])
+    kept.restart()
+    for _ in range(3):
+        kept.wait(DAY)
+    assert len(kept.values("a")) == 500

@@ -320,6 +320,15 @@ def log_numbers(database: Database) -> set[int]:
     return set(numbers[1:])
 
 
+def most_sealed(database: Database, span: int) -> int:
+    """The most bytes of sealed blocks that were written within any such span of the clock."""
+    query = """
+        SELECT total(size) OVER (ORDER BY written + logs.shift RANGE ? PRECEDING)
+        FROM journal_logs AS logs CROSS JOIN journal_blocks ON log = number WHERE stage = ?
+        ORDER BY 1 DESC LIMIT 1"""
+    return next((int(size) for (size,) in database.run(query, span, Stage.SEALED)), 0)
+
+
 def drop_some(database: Database, log: int) -> None:
     """Some blocks of a log that is no longer needed."""
     some = "SELECT rowid FROM journal_blocks WHERE log = ? LIMIT ?"

@@ -29,9 +29,9 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, OWNER, TRACK
-from wakeline.core.frames import repeated, with_series, without
+from wakeline.core.frames import only, repeated, with_series, without
 from wakeline.core.kernel import Digests, Ints, ints
-from wakeline.core.units import DAY, MINUTE, NEVER
+from wakeline.core.units import DAY, HOUR, MINUTE, NEVER
 from wakeline.engine.corrections.snapshots import BARE, GONE, LATEST, REACH, Snapshots
 from wakeline.store.database import Database, from_blob, to_blobs
 from wakeline.store.state import StateStore
@@ -45,6 +45,7 @@ from wakeline.store.track_log import (
     drop_some,
     in_portions,
     log_numbers,
+    most_sealed,
 )
 
 __all__ = ["GONE", "LATEST", "MARK", "OWNER", "PLACE", "REACH", "SINCE", "Journal"]
@@ -64,11 +65,15 @@ _NOTE, _NOTED = "journal", ("floor", "settled", "peak", "bare")
 # How often it is trimmed in each `correct_late`.
 TURNS = 16
 _LONGEST_SILENCE = 30 * DAY
-LEAST_ROOM = 16 * 2**20
+# For silent tracks. Each keeps `correct_late`, so under an hour as many fit in less.
+LEAST_ROOM, _LEAST_SHARE = 16 * 2**20, 1 / 16
 _TIMES_THE_FREE_DISK = 4
 _LOOKS_AT_THE_DISK = _SHORTEST_SPAN = MINUTE
 # Besides as much as the commit adds.
 _BYTES_TRIMMED_A_COMMIT = 2**20
+# The rows of a track that falls silent are read several times over, so trimming may fall behind.
+# It then does that much again for each turn that it has taken.
+_MOST_HASTE = 8
 _BYTES_READ_AT_ONCE = 4 * 2**20
 _MOST_PENDING_FRAMES = 64
 
@@ -121,7 +126,7 @@ class Journal:
         # every change of state has had its snapshot.
         self._floor: int = noted["floor"]
         self._settled: int = noted["settled"]
-        # In bytes: the most that was ever sealed, and what tracks hold that cannot be cut further.
+        # In bytes: the most that one span has had sealed, and what tracks hold that cannot be cut.
         self._peak: int = noted["peak"]
         self._bare: int = noted["bare"]
         self._trimming: Iterator[int] | None = None
@@ -229,7 +234,7 @@ class Journal:
     def add_pending(self, segment: str, rows: pl.DataFrame) -> None:
         if not rows.height:
             return
-        own, rows = self._segment(segment), rows.select(_PENDING.names())
+        own, rows = self._segment(segment), only(rows, _PENDING)
         own.pending, own.frames = own.pending.vstack(rows), own.frames + 1
         if own.added is not None:
             own.added.append(rows)
@@ -239,7 +244,7 @@ class Journal:
 
     def set_pending(self, segment: str, rows: pl.DataFrame) -> None:
         own = self._segment(segment)
-        own.pending, own.added, own.frames = rows.select(_PENDING.names()), None, 1
+        own.pending, own.added, own.frames = only(rows, _PENDING), None, 1
 
     # --- Dropping and saving.
 
@@ -351,6 +356,7 @@ class Journal:
             self._fit_the_disk()
         if not self._trimming and self._now >= self._next_trimming:
             self._next_trimming, self._trimming = self._now + self._turn, self._trim()
+        room *= min(max(2 + (self._now - self._next_trimming) // self._turn, 1), _MOST_HASTE)
         for size in self._trimming or ():
             if (room := room - size) <= 0:
                 return
@@ -389,9 +395,11 @@ class Journal:
         self._trim_marks(mark)
 
     def _trim_logs(self, expiry: int, mark: int) -> Iterator[int]:
-        self._peak = max(self._peak, sum(log.size(Stage.SEALED) for log in self._all_logs))
+        # Were all that is sealed to count, slow trimming would make more room, and so more work.
+        self._peak = max(self._peak, most_sealed(self._store.database, self._now - expiry))
         carried = sum(log.size(Stage.CARRIED) for log in self._all_logs)
-        self._bare, room = min(self._bare, carried), max(self._peak, LEAST_ROOM)
+        least = int(LEAST_ROOM * min(max(self._keep / HOUR, _LEAST_SHARE), 1))
+        self._bare, room = min(self._bare, carried), max(self._peak, least)
         if is_crowded := carried - self._bare > room:
             yield from self._evict(room // 2)
         self._save_note()
