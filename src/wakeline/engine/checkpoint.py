@@ -69,7 +69,8 @@ _FENCES = " fences"
 # What one more frame costs to keep and to read, in rows.
 _ROWS_A_TABLE = 50
 # Small state is not worth rewriting at every other step.
-_SLACK_ROWS = 20_000
+_SLACK_ROWS = 4_000
+_ROWS_RESTORED_AT_ONCE = 20_000
 _FEWEST_REWRITTEN = 250
 _DROPPED_A_STEP = 8
 
@@ -209,7 +210,7 @@ class Checkpointer:
         rows = 0
         for frame in self._store.state(name):
             if waiting and (
-                frame.schema != waiting[0].schema or sum(map(len, waiting)) > _SLACK_ROWS
+                frame.schema != waiting[0].schema or sum(map(len, waiting)) > _ROWS_RESTORED_AT_ONCE
             ):
                 yield pl.concat(reversed(waiting))
                 waiting = []

@@ -7,9 +7,12 @@ tables are in `tables.py`.
 import errno
 import io
 import json
+import math
 import shutil
 import sqlite3
 import sys
+import time
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache
@@ -29,11 +32,13 @@ PAGE_BYTES = 16 * 2**10
 # Far below SQLite's limit for one value, however wide the rows.
 MOST_BYTES_A_BLOB = 64 * 2**20
 _WAIT_FOR_OTHER_PROCESSES_S = 30
-_PAGES_BETWEEN_CHECKPOINTS = 500
+# The write-ahead log holds about so many seconds' writing, so a quiet file has a small one.
+_LOG_S = 2.0
+_LOG_PAGES = 64, 128, 256, 512
 # Of `after_commit`. Large commits mostly write the same pages again, which are then copied once.
 _FEWEST_COMMITS_BETWEEN_CHECKPOINTS = 3
-# Once that has taken over, SQLite steps in only at so many.
-_MOST_PAGES_BETWEEN_CHECKPOINTS = 2_000
+# Once that has taken over, SQLite steps in only when the log is so many times as long.
+_OVERDUE = 4
 # About what a commit writes beside its blobs.
 _BYTES_A_COMMIT = 12 * PAGE_BYTES
 _HEADER_BYTES = 100
@@ -55,9 +60,14 @@ class Database:
         self._format = file_format
         self._lock = RLock()
         self._is_migrated = self._has_stand_in = False
-        # For `after_commit`: its connection, and its calls and the bytes since its checkpoint.
+        # About how many bytes have been written.
+        self._written = 0
+        # For `after_commit`: its connection, its calls since its checkpoint, and `_written` then.
         self._beside: sqlite3.Connection | None = None
-        self._commits = self._written = 0
+        self._commits = self._checkpointed_to = 0
+        # The bytes of the last `_LOG_S` or so, when that was worked out, and `_written` then.
+        self._lately, self._paced_at, self._paced_to = 0.0, time.monotonic(), 0
+        self._log_pages = _LOG_PAGES[0]
         with self._explained():
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,10 +83,9 @@ class Database:
         try:
             is_current = self._version() == len(self._format)
             self.run("PRAGMA synchronous = FULL")
-            self.run(f"PRAGMA wal_autocheckpoint = {_PAGES_BETWEEN_CHECKPOINTS}")
+            self._limit_log()
             # Some builds write zeros over all that is deleted, which doubles the writing.
             self.run("PRAGMA secure_delete = FAST")
-            self.run(f"PRAGMA journal_size_limit = {MOST_BYTES_A_BLOB}")
             if not is_visitor:
                 self._migrate()
             elif not is_current:
@@ -115,6 +124,7 @@ class Database:
                 self._db.execute("BEGIN IMMEDIATE")
                 self._written += _BYTES_A_COMMIT
                 yield
+                self._keep_pace()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -140,10 +150,10 @@ class Database:
         for. This does that sooner, while other threads can go on reading.
         """
         self._commits += 1
-        is_due = self._written >= _PAGES_BETWEEN_CHECKPOINTS * PAGE_BYTES
+        is_due = self._written - self._checkpointed_to >= self._log_pages * PAGE_BYTES
         if not (self.path and is_due and self._commits >= _FEWEST_COMMITS_BETWEEN_CHECKPOINTS):
             return
-        self._commits = self._written = 0
+        self._commits, self._checkpointed_to = 0, self._written
         # SQLite too leaves a checkpoint that fails, as on a full disk, for later.
         with suppress(sqlite3.Error, RunError):
             if self._beside is None:
@@ -153,7 +163,7 @@ class Database:
             with self._lock:
                 # The log starts again only if all is copied, also what was committed meanwhile.
                 self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-                self.run(f"PRAGMA wal_autocheckpoint = {_MOST_PAGES_BETWEEN_CHECKPOINTS}")
+                self._limit_log()
 
     def usage(self) -> tuple[int, int]:
         """The bytes that it uses, and those that it could still use."""
@@ -162,6 +172,23 @@ class Database:
         with self._explained():
             free = shutil.disk_usage(self.path.parent).free if self.path else sys.maxsize
         return (pages - spare) * size, free + spare * size
+
+    def _keep_pace(self) -> None:
+        now = time.monotonic()
+        self._lately *= math.exp((self._paced_at - now) / _LOG_S)
+        self._lately += self._written - self._paced_to
+        self._paced_at, self._paced_to = now, self._written
+        pages = _LOG_PAGES[max(bisect(_LOG_PAGES, self._lately / PAGE_BYTES) - 1, 0)]
+        if pages != self._log_pages:
+            self._log_pages = pages
+            self._limit_log()
+
+    def _limit_log(self) -> None:
+        pages = self._log_pages
+        self.run(f"PRAGMA wal_autocheckpoint = {pages * (_OVERDUE if self._beside else 1)}")
+        # A busy one is not cut, since a file that grows takes longer to sync.
+        most = MOST_BYTES_A_BLOB if pages == _LOG_PAGES[-1] else 2 * pages * PAGE_BYTES
+        self.run(f"PRAGMA journal_size_limit = {most}")
 
     def _version(self) -> int:
         ((version,),) = self.run("PRAGMA user_version")

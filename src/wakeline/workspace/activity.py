@@ -134,12 +134,12 @@ class ArrowLog:
             ((settled,),) = self._run(_SETTLED, name, _SMALL_ROWS)
             joined = self.read(settled).rechunk()
             self._run("DELETE FROM activity WHERE name = ? AND last > ?", name, settled)
-            self._write(joined, last - joined.height)
+            self._write(joined, last - joined.height, is_compressed=joined.height >= _SMALL_ROWS)
 
-    def _write(self, rows: pl.DataFrame, last: int) -> int:
+    def _write(self, rows: pl.DataFrame, last: int, *, is_compressed: bool = False) -> int:
         """After the row with this number. Returns that of the last."""
         insert = "INSERT INTO activity VALUES (?, ?, ?, ?)"
-        for part, blob in to_blobs(rows) if rows.height else ():
+        for part, blob in to_blobs(rows, is_compressed=is_compressed) if rows.height else ():
             last += part.height
             self._run(insert, self._name, last, part.height, blob)
         return last

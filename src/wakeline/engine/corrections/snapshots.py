@@ -50,7 +50,7 @@ _TRACK = np.dtype(
 )
 _FIELDS = _TRACK.names or ()
 # What one more saved frame costs, in rows, and how many are not worth a rewrite.
-_ROWS_A_FRAME, _SLACK_ROWS = 200, 20_000
+_ROWS_A_FRAME, _SLACK_ROWS = 200, 4_000
 _BYTES_READ_AT_ONCE = 2**19
 # Stands for the REACH that a void lacks.
 _VOID = np.iinfo(np.int64).min
