@@ -18,7 +18,7 @@ import polars as pl
 
 from wakeline.core.columns import NOW, ORDER, OWNER, REVISION, TIME, TRACK
 from wakeline.core.digest import digest_texts
-from wakeline.core.frames import frame_of, repeated, with_series
+from wakeline.core.frames import frame_of, repeated, series_of, with_series
 from wakeline.core.kernel import ints
 from wakeline.core.units import MINUTE, NEVER, SECOND
 from wakeline.engine.corrections.journal import MARK, PLACE, SINCE, Journal
@@ -411,10 +411,12 @@ class Corrector:
 
 def _is_among(rows: pl.DataFrame, late: pl.DataFrame) -> pl.Series:
     """Whether each is one of these late rows, or a result of one. A timer's has no ORDER."""
-    late = late.filter(late[ORDER] != NEVER)
+    is_row = ints(late[ORDER]) != NEVER
+    is_among = np.isin(ints(rows[ORDER]), ints(late[ORDER])[is_row])
     # Results of one row may have gone over to several tracks.
-    is_own = rows[OWNER].is_in(pl.Series(digest_texts(late[TRACK])).implode())
-    return is_own & rows[ORDER].is_in(late[ORDER].implode())
+    owners = rows[OWNER].to_numpy()[is_among]
+    is_among[is_among] = np.isin(owners, digest_texts(late[TRACK])[is_row])
+    return series_of("", is_among)
 
 
 def _edited_tracks(rows: pl.DataFrame) -> pl.DataFrame:

@@ -27,6 +27,7 @@ from wakeline.core.columns import (
     Y,
 )
 from wakeline.core.errors import DamagedFileError
+from wakeline.core.frames import series_of, with_series
 from wakeline.core.schema import conform
 from wakeline.core.units import DAY, NEVER
 from wakeline.plugin.keeping import DATED, KEY
@@ -78,7 +79,7 @@ def append(edit: ManifestEdit, rows: pl.DataFrame) -> None:
 
 
 def numbered(rows: pl.DataFrame, after: int) -> pl.DataFrame:
-    return rows.with_columns((pl.int_range(pl.len()) + after + 1).alias(NUMBER))
+    return with_series(rows, series_of(NUMBER, np.arange(rows.height, dtype=np.int64) + after + 1))
 
 
 def store(edit: ManifestEdit, rows: pl.DataFrame, horizon: int = -NEVER) -> dict[int, str]:

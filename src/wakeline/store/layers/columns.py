@@ -157,6 +157,8 @@ def fit(rows: pl.DataFrame, kinds: Mapping[str, pl.DataType]) -> tuple[pl.DataFr
             f"and cannot hold this {type_name(has)} value."
         )
         reasons.append(pl.when(value.is_not_null() & exact.is_null()).then(pl.lit(reason)))
+    if not converted:
+        return conform(rows, kinds), nulls(_REASON, pl.String(), rows.height)
     rows = rows.with_columns(*converted, pl.coalesce(reasons).alias(_REASON))
     return conform(rows, kinds), rows[_REASON]
 

@@ -5,7 +5,7 @@ the newest row is noted for each length of wait.
 """
 
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import polars as pl
 from pydantic import BaseModel
@@ -54,10 +54,10 @@ class Freshness(BaseModel, frozen=True, defer_build=True):
 
 
 def _newest(rows: pl.DataFrame, column: str) -> tuple[Newest, ...]:
-    if column not in rows or (stamps := rows[column].drop_nulls()).is_empty():
+    if column not in rows or not (stamps := rows[column]).count():
         return ()
-    waited = (rows[NOW] - rows[column]).drop_nulls().to_numpy().min() if NOW in rows else 0
-    return (Newest(max(int(waited), 0), int(stamps.to_numpy().max())),)
+    waited = cast(int, (rows[NOW] - stamps).min()) if NOW in rows else 0
+    return (Newest(max(waited, 0), cast(int, stamps.max())),)
 
 
 def _thinned(noted: list[Newest]) -> tuple[Newest, ...]:

@@ -6,6 +6,7 @@ Every change is one transaction here, and readers look nowhere else to learn wha
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from threading import RLock
 
@@ -284,5 +285,5 @@ def stands(names: Container[str]) -> pl.Expr:
 
 
 def _joined(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    rows = pl.concat(frames)
+    rows = reduce(pl.DataFrame.vstack, frames)
     return rows.rechunk() if rows.n_chunks() > _MOST_CHUNKS else rows

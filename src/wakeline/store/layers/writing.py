@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import polars as pl
 
@@ -307,8 +308,9 @@ def _is_gone(claimant: str, layer: Path) -> bool:
 
 def _beyond(rows: pl.DataFrame, done: int) -> pl.DataFrame:
     """Those that are not stored yet. A settled row has no SEQUENCE, and may be stored twice."""
-    is_stored = rows[SEQUENCE].is_between(0, done).fill_null(False)
-    return rows.filter(~is_stored) if is_stored.any() else rows
+    if not (sequence := rows[SEQUENCE]).count() or cast(int, sequence.min()) > done:
+        return rows
+    return rows.filter(~sequence.is_between(0, done).fill_null(False))
 
 
 def _horizon(granted: Claim) -> int:
