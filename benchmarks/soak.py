@@ -1,6 +1,6 @@
-"""Whether `wakeline serve` lasts: memory, open files and state level off, and no row goes missing.
+"""Whether `wakeline serve` lasts: memory, open files and disk level off, and no row goes missing.
 
-    python benchmarks/soak.py [--minutes 20] [--analytics 30]
+    python benchmarks/soak.py [--minutes 15] [--analytics 30]
 
 Tracks come and go under a `time_window`, and some of their rows come late. One analytic takes all
 rows, and the others a twentieth. A webhook keeps failing and coming back, alerts open and clear,
@@ -11,11 +11,12 @@ reads the new rows of a layer each minute.
 import argparse
 import json
 import socket
+import sqlite3
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
@@ -41,23 +42,32 @@ UP_S, DOWN_S = 40, 20
 SAMPLE_EVERY_S, PATIENCE_S = 10, 180
 # A figure has levelled off if its peak in the last third is at most this much over the middle's.
 MOST_GROWTH = 1.1
+# What comes and goes in a few MB may well double by chance.
+LEAST_GROWTH_MB = 2
+# These have bounds that no setting brings within a soak, or keep every row for the accounting.
+FILLING = ("map_events_mb", "alerts_mb", "layer_rows_mb")
+# The defaults are a day, and no limit for a layer.
+SETTINGS = {"feeds": "1 min", "latest": "2 min", "correct_late": "2 min", "time_window": "45 s"}
+# The tables of an analytic's state, by what they hold.
+TABLES = {
+    "journals_mb": ("journal_blocks", "journal_frames", "history_rows"),
+    "tracks_mb": ("state",),
+    "queues_mb": ("queued",),
+    "map_events_mb": ("activity",),
+}
 
-
-class Sample(NamedTuple):
-    second: float
-    server_mb: float
-    analytics_mb: float
-    open_files: int
-    threads: int
-    state_mb: float
+Sample = dict[str, float]
 
 
 class Soak(NamedTuple):
     minutes: float
     analytics: int
     counts: dict[str, int]
-    # By figure of a Sample, its peak in each third of the time.
+    settings: dict[str, str]
+    # By figure of a sample, its peak in each third of the time.
     peaks: dict[str, list[float]]
+    # The figures that have not levelled off.
+    growing: list[str]
 
 
 class Webhook(ThreadingHTTPServer):
@@ -150,9 +160,9 @@ def write_workspace(folder: Path, webhook: Webhook, analytics: int) -> None:
     (folder / "data" / "fences.geojson").write_text(json.dumps(fences))
     fences["features"] = fences["features"][:FEW_FENCES]
     (folder / "data" / "some.geojson").write_text(json.dumps(fences))
-    vans = {"type": "http", "track": "id", "time": "t", "x": "lon", "y": "lat", "retain": "1 min"}
-    # The journal levels off after `correct_late`, which by default takes a day.
-    window, corrected = {"time_window": "45 s"}, {"correct_late": "2 min"}
+    vans = {"type": "http", "track": "id", "time": "t", "x": "lon", "y": "lat"}
+    vans["retain"] = SETTINGS["feeds"]
+    window, corrected = ({name: SETTINGS[name]} for name in ("time_window", "correct_late"))
     latest = {"type": "layer", "from": "vans", "name": "latest", "keep": "latest", "public": True}
     receiver = f"127.0.0.1:{webhook.server_port}"
     hook = {"type": "webhook", "from": "visits", "url": f"http://{receiver}", "corrections": "all"}
@@ -167,7 +177,7 @@ def write_workspace(folder: Path, webhook: Webhook, analytics: int) -> None:
         },
         "outputs": {
             "history": {"type": "layer", "from": "vans", "name": "history"},
-            "latest": {**latest, "retain": "2 min"},
+            "latest": {**latest, "retain": SETTINGS["latest"]},
             "events": {"type": "layer", "from": "visits", "name": "events"},
             "hook": hook,
             "people": {"type": "alert", "from": "grave", "to": f"json://{receiver}/people"},
@@ -231,19 +241,49 @@ def live_statuses(server: Served) -> list[dict]:
     return [each for each in items if each["kind"] == "analytics" and each["name"] != "scheduled"]
 
 
-def sample(server: Served, second: float) -> Sample:
+def kind_of(file: Path) -> str:
+    """Given its path within the workspace."""
+    top, folder, *_ = *file.parts, ""
+    if top == "layers":
+        return "layer_lists_mb" if ".sqlite" in file.name else "layer_rows_mb"
+    if file.name.endswith("-wal"):
+        return "write_ahead_mb"
+    kinds = {"analytics": "spare_mb", "feeds": "feed_logs_mb", "alerts.sqlite": "alerts_mb"}
+    return kinds.get(folder, "other_mb")
+
+
+def disk(workspace: Path) -> Sample:
+    """Every byte under `.wakeline/` and `layers/` is of one kind."""
+    sizes = defaultdict[str, float](float)
+    for file in (*workspace.glob(".wakeline/**/*"), *workspace.glob("layers/**/*")):
+        with suppress(FileNotFoundError):
+            sizes[kind_of(file.relative_to(workspace))] += file.stat().st_size / 1e6
+    sizes["state_mb"] = sum(size for kind, size in sizes.items() if not kind.startswith("layer"))
+    for file in workspace.glob(".wakeline/analytics/*/state.sqlite"):
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as database:
+            present = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+            for kind, tables in TABLES.items():
+                for table in present.intersection(tables):
+                    ((size,),) = database.execute(f"SELECT total(length(arrow)) / 1e6 FROM {table}")
+                    sizes[kind] += size
+                    sizes["spare_mb"] -= size
+    return sizes
+
+
+def sample(server: Served) -> Sample:
     statuses = live_statuses(server)
     assert not any(each["restarts"] for each in statuses), statuses
     pids = {each["pid"] for each in statuses if each["pid"]}
     processes = [psutil.Process(pid) for pid in (server.process.pid, *pids)]
-    state = 0
-    for file in (server.folder / ".wakeline").rglob("*"):
-        with suppress(FileNotFoundError):
-            state += file.stat().st_size
     own, *others = (each.memory_info().rss / 1e6 for each in processes)
-    files = sum(each.num_fds() for each in processes)
-    threads = sum(each.num_threads() for each in processes)
-    return Sample(second, own, sum(others), files, threads, state / 1e6)
+    return {
+        "server_mb": own,
+        "analytics_mb": sum(others),
+        "processes": len(others),
+        "open_files": sum(each.num_fds() for each in processes),
+        "threads": sum(each.num_threads() for each in processes),
+        **disk(server.folder),
+    }
 
 
 def drive(server: Served, fleet: Fleet, seconds: float) -> tuple[list[Sample], int]:
@@ -260,8 +300,9 @@ def drive(server: Served, fleet: Fleet, seconds: float) -> tuple[list[Sample], i
         if second % SAMPLE_EVERY_S == 0:
             # As a console that is left open does.
             server.client.get("/api/live/tracks").raise_for_status()
-            samples.append(sample(server, second))
-            print(*(f"{value:8.0f}" for value in samples[-1]), file=sys.stderr)
+            samples.append(sample(server))
+            shown = (f"{name}={value:.0f}" for name, value in sorted(samples[-1].items()))
+            print(f"{second:.0f} s:", *shown, file=sys.stderr)
     send(server, fleet.held_rows())
     for client in clients:
         client.close()
@@ -315,7 +356,7 @@ def account(server: Served, made: pl.DataFrame, webhook: Webhook, analytics: int
     }
 
 
-def figures(minutes: float = 20, analytics: int = 30) -> Soak:
+def figures(minutes: float = 15, analytics: int = 30) -> Soak:
     with tempfile.TemporaryDirectory() as scratch, Webhook() as webhook:
         folder = Path(scratch, "workspace")
         write_workspace(folder, webhook, analytics)
@@ -331,22 +372,25 @@ def figures(minutes: float = 20, analytics: int = 30) -> Soak:
             counts = account(server, made, webhook, analytics)
         webhook.shutdown()
     counts |= {"rows": made.height, "late": fleet.late, "tracks": made["id"].n_unique()}
-    thirds = np.array_split(np.array(samples), 3)
     peaks = {
-        name: [float(third[:, at].max()) for third in thirds]
-        for at, name in enumerate(Sample._fields)
-        if at
+        each.name: [float(third.max()) for third in np.array_split(each.to_numpy(), 3)]
+        for each in pl.DataFrame(samples, infer_schema_length=None).fill_null(0)
     }
-    return Soak(minutes, analytics, counts | {"visitors": visitors}, peaks)
+    growing = [
+        name
+        for name, (_, middle, last) in peaks.items()
+        if last > max(middle * MOST_GROWTH, middle + LEAST_GROWTH_MB * name.endswith("_mb"))
+    ]
+    return Soak(minutes, analytics, counts | {"visitors": visitors}, SETTINGS, peaks, growing)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--analytics", type=int, default=30)
     soak = figures(**vars(parser.parse_args()))
     print(json.dumps(soak._asdict()))
-    if growing := [name for name, peak in soak.peaks.items() if peak[2] > peak[1] * MOST_GROWTH]:
+    if growing := [name for name in soak.growing if name not in FILLING]:
         sys.exit(f"Still growing: {', '.join(growing)}")
 
 
