@@ -1,11 +1,19 @@
-"""The short loop for steps with no timers, held equal to the general one."""
+"""Tracks' clocks: the short loop against the general one, and their two parts in memory."""
 
 import numpy as np
 import pytest
 
 from wakeline.core.kernel import frozen
 from wakeline.core.units import DAY, MINUTE, NEVER, SECOND
-from wakeline.engine.keyed.clock import TRACK_CLOCK, EventPlan, Looks, Lulls, Timing, schedule
+from wakeline.engine.keyed.clock import (
+    TRACK_CLOCK,
+    Clocks,
+    EventPlan,
+    Looks,
+    Lulls,
+    Timing,
+    schedule,
+)
 from wakeline.engine.outages import BACKLOG_WAIT, NO_DOWNTIME
 from wakeline.plugin.track_events import FENCE_CLOCK, LATE
 
@@ -25,12 +33,28 @@ def planned(window, seed):
         held=-NEVER,
         changed=changed,
     )
-    clocks, plan = np.zeros(8, TRACK_CLOCK), EventPlan.empty(ROWS, np.empty(ROWS, FENCE_CLOCK))
+    clocks, plan = Clocks.none().resized(8), EventPlan.empty(ROWS, np.empty(ROWS, FENCE_CLOCK))
     assert schedule(clocks, looks, timing, Lulls.none(), plan) == ROWS
     assert LATE in plan.kind
-    return [each.tolist() for each in (clocks, *plan[:-1])]
+    return [each.tolist() for each in (clocks.of(np.arange(8, dtype=np.int32)), *plan[:-1])]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_window_is_as_one_that_never_runs_out(seed):
     assert planned(NEVER, seed) == planned(1_000 * DAY, seed)
+
+
+def test_a_clock_comes_back_as_it_was_put_and_only_a_delay_takes_room():
+    rng, slots = np.random.default_rng(1), np.arange(40, dtype=np.int32)
+    whole = np.zeros(40, TRACK_CLOCK)
+    for name in TRACK_CLOCK.names:
+        whole[name] = rng.integers(1, 100, 40)
+    delays = ["latency", "backlog", "waited", "fired", "held_up"]
+    for slot, name in enumerate(delays):
+        whole[name][slots != slot] = -NEVER if name == "fired" else 0
+    clocks = Clocks.none().resized(40)
+    clocks.put(slots, whole)
+    assert clocks.resized(100).of(slots).tolist() == whole.tolist()
+    assert clocks.last_delay[0] == len(delays)
+    clocks.put(slots, whole[::-1].copy())
+    assert clocks.of(slots).tolist() == whole[::-1].tolist()

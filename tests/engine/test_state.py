@@ -10,7 +10,7 @@ from wakeline import ConfigError
 from wakeline.core.columns import NOW, TIME, TRACK
 from wakeline.engine import checkpoint
 from wakeline.engine.keyed import runner
-from wakeline.engine.keyed.history import RowStore
+from wakeline.engine.keyed.row_store import RowStore
 from wakeline.engine.keyed.slots import Slots
 from wakeline.plugin.testing.tools import IN_SQUARE, OUTSIDE, SQUARE, Live, column, van, zones
 
@@ -30,6 +30,7 @@ def test_slots_stay_one_to_one_as_tracks_come_and_go():
             known.setdefault(n, slot) == slot for n, slot in zip(names, assigned, strict=True)
         )
         assert len(set(known.values())) == len(known)
+        assert slots.names_of(assigned).to_list() == names
         slots.release(np.array([known.pop(n) for n in rng.sample(sorted(known), 70)], np.int32))
     assert slots.capacity <= 1024
 

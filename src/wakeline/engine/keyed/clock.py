@@ -24,11 +24,13 @@ from wakeline.core.kernel import (
     Ints,
     Record,
     Records,
+    frozen,
     inline,
     kernel,
     prefetch_ahead,
 )
 from wakeline.core.units import DAY, MINUTE, NEVER
+from wakeline.engine.keyed.arrays import grown
 from wakeline.plugin.track_events import EXPIRY, FIRST, LATE, NEXT, RETEST, TICK
 
 UNUSED = 0
@@ -36,26 +38,30 @@ ACTIVE = 1
 ENDED = 2  # only its latest time is kept, so that a late row stays late
 
 # The fields' names are a stored format. Where saved state lacks one, it is zero.
-TRACK_CLOCK = np.dtype(
-    [
-        ("latest", np.int64),  # its watermark: the time of its latest row
-        ("arrived", np.int64),  # when that time first arrived, less all downtime before
-        ("downtime", np.int64),  # that downtime
-        ("seen", np.int64),  # when its last row arrived, even one that repeated the time
-        ("digest", np.uint64),
-        ("repeats", np.int32),  # rows so far that repeated the latest time
-        ("status", np.int8),
-        ("is_new", np.bool_),  # whether all its rows have had one time
-        ("feed", np.int16),  # whose downtime counts for it, as a place in `Timing.downtime`
-        ("latency", np.int64),  # about how late its rows come
-        ("backlog", np.int64),  # how long after `seen` more of a backlog may still come
-        ("waited", np.int64),  # how long that wait had gone on by `seen`
-        ("fired", np.int64),  # rows before this time are overtaken
-        ("quiet", np.int64),  # when it fell silent before the last change, as an event time
-        ("held_up", np.int64),  # the outage that its latest row waited out at the sender
-    ],
-    align=True,
-)
+_USUAL = [
+    ("latest", np.int64),  # its watermark: the time of its latest row
+    ("arrived", np.int64),  # when that time first arrived, less all downtime before
+    ("downtime", np.int64),  # that downtime
+    ("seen", np.int64),  # when its last row arrived, even one that repeated the time
+    ("digest", np.uint64),
+    ("repeats", np.int32),  # rows so far that repeated the latest time
+    ("status", np.int8),
+    ("is_new", np.bool_),  # whether all its rows have had one time
+    ("feed", np.int16),  # whose downtime counts for it, as a place in `Timing.downtime`
+]
+_OF_DELAYS = [
+    ("latency", np.int64),  # about how late its rows come
+    ("backlog", np.int64),  # how long after `seen` more of a backlog may still come
+    ("waited", np.int64),  # how long that wait had gone on by `seen`
+    ("fired", np.int64),  # rows before this time are overtaken
+]
+_QUIET = ("quiet", np.int64)  # when it fell silent before the last change, as an event time
+_HELD_UP = ("held_up", np.int64)  # the outage that its latest row waited out at the sender
+TRACK_CLOCK = np.dtype([*_USUAL, *_OF_DELAYS, _QUIET, _HELD_UP], align=True)
+# In memory a clock has two parts. See `Clocks`.
+_TRACK = np.dtype([*_USUAL, _QUIET, ("delay", np.int32)])
+_DELAY = np.dtype([*_OF_DELAYS, _HELD_UP])
+_NO_DELAY = 0
 
 # Stand in for a row's time where there is no row.
 WAKE_UP = -NEVER
@@ -75,6 +81,38 @@ _ON_ITS_WAY = MINUTE
 RECORDED = 2 * DAY
 
 _MOST_LULLS = 64
+
+
+class Clocks(NamedTuple):
+    """By slot, `tracks` has the fields that all tracks need, and a place in `delays`.
+
+    All share the first of those, until rows come late or a timer fires. The others are given out in
+    turn, and take no memory before that.
+    """
+
+    tracks: Records
+    delays: Records
+    # One number: the last place that was given out.
+    last_delay: Ints
+
+    @classmethod
+    def none(cls) -> "Clocks":
+        delays = np.zeros(1, _DELAY)
+        delays["fired"] = -NEVER
+        return cls(np.zeros(0, _TRACK), delays, np.zeros(1, np.int64))
+
+    def resized(self, size: int) -> "Clocks":
+        delays = grown(self.delays[: self.last_delay[0] + 1], size + 1)
+        return Clocks(grown(self.tracks, size), delays, self.last_delay)
+
+    def of(self, slots: Indexes) -> Records:
+        """As TRACK_CLOCK."""
+        whole = np.empty(len(slots), TRACK_CLOCK)
+        _join(self, frozen(slots), whole)
+        return whole
+
+    def put(self, slots: Indexes, whole: Records) -> None:
+        _split(self, frozen(slots), whole)
 
 
 class Timing(NamedTuple):
@@ -157,19 +195,19 @@ class Lulls(NamedTuple):
 
 
 @kernel
-def schedule(clocks: Records, looks: Looks, timing: Timing, lulls: Lulls, out: EventPlan) -> int:
+def schedule(clocks: Clocks, looks: Looks, timing: Timing, lulls: Lulls, out: EventPlan) -> int:
     """Turn rows into events, putting before each the timers it shows to have passed."""
     count = 0
     if timing.window == NEVER and not timing.ticks and looks.times[0] > WAKE_UP:
         # Nothing happens between a track's rows, and a loop without all that is twice as fast.
         for row in range(len(looks.slots)):
-            prefetch_ahead(clocks, looks.slots, row)
-            count = _add_row(out, row, clocks[looks.slots[row]], looks, row, timing)
+            prefetch_ahead(clocks.tracks, looks.slots, row)
+            count = _add_row(out, row, clocks, looks, row, timing)
         return count
     for row in range(len(looks.slots)):
         slot, time, now = looks.slots[row], looks.times[row], looks.nows[row]
-        prefetch_ahead(clocks, looks.slots, row)
-        track = clocks[slot]
+        prefetch_ahead(clocks.tracks, looks.slots, row)
+        track = clocks.tracks[slot]
         if time > WAKE_UP and timing.stopped < now <= timing.resumed:
             _note_logged(lulls, timing, now)
         feed = _feed(track, timing)
@@ -179,7 +217,7 @@ def schedule(clocks: Records, looks: Looks, timing: Timing, lulls: Lulls, out: E
 
         if track["status"] == ACTIVE:
             if time == FENCES_CHANGED:
-                clock = _set_clock(out.clock[count], track, timing, lag, now, now, WAKE_UP)
+                clock = _set_clock(out.clock[count], clocks, track, timing, lag, now, now, WAKE_UP)
                 if len(looks.ceilings):
                     clock["now"] = min(clock["now"], looks.fence_ceilings[row])
                 by_clock = clock["now"] if clock["earliest"] < clock["now"] else -NEVER
@@ -190,9 +228,11 @@ def schedule(clocks: Records, looks: Looks, timing: Timing, lulls: Lulls, out: E
             waited = min(silence, min(timing.last, ceiling) - track["latest"])
             by_clock = track["latest"] + (max(waited, 0) if now > track["seen"] else 0)
             since_seen = _outage(track, timing, lulls, downtime, now)
-            outage = since_seen + track["held_up"]
+            outage = since_seen + _delay(clocks, track)["held_up"]
             if time > track["latest"]:
-                track["held_up"] = _held_up(track, timing, time, since_seen)
+                held_up = _held_up(track, timing, time, since_seen)
+                delay = _own_delay(clocks, track) if held_up else _delay(clocks, track)
+                delay["held_up"] = held_up
             expiry = track["latest"] + timing.window
             excused = _excused(track, time, outage, timing.window)
             heard = time - (_excused(track, time, outage, timing.silence) if timing.silence else 0)
@@ -201,7 +241,9 @@ def schedule(clocks: Records, looks: Looks, timing: Timing, lulls: Lulls, out: E
             if timing.ticks and has_ticked:
                 if timing.fence_timers:
                     until, by_row = min(now, expiry + lag), min(time, expiry + excused)
-                    clock = _set_clock(out.clock[count], track, timing, lag, now, until, by_row)
+                    clock = _set_clock(
+                        out.clock[count], clocks, track, timing, lag, now, until, by_row
+                    )
                     if len(looks.ceilings):
                         clock["now"] = min(clock["now"], looks.fence_ceilings[row])
                 out.lag[count] = lag
@@ -214,22 +256,22 @@ def schedule(clocks: Records, looks: Looks, timing: Timing, lulls: Lulls, out: E
         if track["status"] == ENDED and silence > 2 * timing.window:
             track["status"] = UNUSED
         if time > WAKE_UP:
-            count = _add_row(out, count, track, looks, row, timing)
+            count = _add_row(out, count, clocks, looks, row, timing)
     return count
 
 
 @inline
 def _add_row(
-    out: EventPlan, count: int, track: Record, looks: Looks, row: int, timing: Timing
+    out: EventPlan, count: int, clocks: Clocks, looks: Looks, row: int, timing: Timing
 ) -> int:
-    time, now = looks.times[row], looks.nows[row]
+    track, time, now = clocks.tracks[looks.slots[row]], looks.times[row], looks.nows[row]
     if track["seen"] < min(timing.changed, now) and track["status"] != UNUSED:
         downtime = _downtime(timing, _feed(track, timing), now)
         _note_change(track, timing, min(timing.changed, now), downtime)
-    out.lag[count] = _lateness(track, timing, time, now)
-    kind = _take_row(track, timing, time, now, looks.feeds[row] if len(looks.feeds) else 0)
+    out.lag[count] = _lateness(clocks, track, timing, time, now)
+    kind = _take_row(clocks, track, timing, time, now, looks.feeds[row] if len(looks.feeds) else 0)
     if timing.fence_timers:
-        _set_clock(out.clock[count], track, timing, 0, now, now, time)
+        _set_clock(out.clock[count], clocks, track, timing, 0, now, now, time)
     return _add(out, count, kind, track, looks.slots[row], row, time)
 
 
@@ -248,7 +290,7 @@ def _note_change(track: Record, timing: Timing, changed: int, downtime: int) -> 
 
 
 @inline
-def _lateness(track: Record, timing: Timing, time: int, now: int) -> int:
+def _lateness(clocks: Clocks, track: Record, timing: Timing, time: int, now: int) -> int:
     """As far as that shows before the operator has said which timers fire."""
     if track["status"] == UNUSED:
         return MAYBE_OVERTAKEN if now - timing.lag - time > timing.window else ON_TIME
@@ -258,46 +300,69 @@ def _lateness(track: Record, timing: Timing, time: int, now: int) -> int:
         return _REPEATING
     has_expired = track["status"] == ENDED and time <= track["latest"] + timing.window
     is_backlog = track["quiet"] <= time < min(timing.changed, now) - timing.lag - _ON_ITS_WAY
-    return OVERTAKEN if has_expired or is_backlog or time < track["fired"] else ON_TIME
+    has_fired = time < _delay(clocks, track)["fired"]
+    return OVERTAKEN if has_expired or is_backlog or has_fired else ON_TIME
 
 
 @inline
-def _take_row(track: Record, timing: Timing, time: int, now: int, feed: int) -> int:
+def _take_row(clocks: Clocks, track: Record, timing: Timing, time: int, now: int, feed: int) -> int:
     known = track["status"] != UNUSED
     if known and time < track["latest"]:
         return LATE
     kind = NEXT if track["status"] == ACTIVE else FIRST
     track["repeats"] = track["repeats"] + 1 if known and time == track["latest"] else 0
     if not known:
-        track["fired"], track["quiet"] = -NEVER, NEVER
-    if kind == FIRST:
-        track["latency"], track["backlog"], track["waited"], track["held_up"] = 0, 0, 0, 0
-    passed = max(now - track["seen"], 0)
-    track["waited"] = track["waited"] + passed if passed <= track["backlog"] else 0
-    track["backlog"] = max(track["backlog"] - passed, 0)
+        track["quiet"] = NEVER
+    if track["delay"] != _NO_DELAY:
+        delay = _delay(clocks, track)
+        if not known:
+            delay["fired"] = -NEVER
+        if kind == FIRST:
+            delay["latency"], delay["backlog"], delay["waited"], delay["held_up"] = 0, 0, 0, 0
+        passed = max(now - track["seen"], 0)
+        delay["waited"] = delay["waited"] + passed if passed <= delay["backlog"] else 0
+        delay["backlog"] = max(delay["backlog"] - passed, 0)
     if kind == FIRST or time > track["latest"]:
         downtime = _downtime(timing, feed, now)
         track["latest"], track["arrived"], track["downtime"] = time, now - downtime, downtime
         track["feed"], track["is_new"] = feed, not known
-        _note_latency(track, timing, now - timing.lag - time)
+        _note_latency(clocks, track, timing, now - timing.lag - time)
     track["seen"], track["status"] = now, ACTIVE
     return kind
 
 
 @inline
-def _note_latency(track: Record, timing: Timing, latency: int) -> None:
+def _note_latency(clocks: Clocks, track: Record, timing: Timing, latency: int) -> None:
     """A backlog's rows come ever less late. Those that are all as late are merely slow."""
+    delay = _delay(clocks, track)
     if latency <= timing.backlog_wait:
-        track["latency"], track["backlog"], track["waited"] = 0, 0, 0
-    elif abs(latency - track["latency"]) > timing.backlog_wait:
-        track["latency"], track["backlog"] = latency, max(timing.backlog_wait, timing.grace)
+        delay["latency"], delay["backlog"], delay["waited"] = 0, 0, 0
+    elif abs(latency - delay["latency"]) > timing.backlog_wait:
+        delay = _own_delay(clocks, track)
+        delay["latency"], delay["backlog"] = latency, max(timing.backlog_wait, timing.grace)
 
 
 @inline
-def _backlog_end(track: Record, timing: Timing) -> int:
+def _backlog_end(clocks: Clocks, track: Record, timing: Timing) -> int:
     """Rows renew the wait only to twice its length, since catching up may take hours."""
-    left = 2 * max(timing.backlog_wait, timing.grace) - track["waited"]
-    return int(track["seen"] + max(min(track["backlog"], left), 0))
+    delay = _delay(clocks, track)
+    left = 2 * max(timing.backlog_wait, timing.grace) - delay["waited"]
+    return int(track["seen"] + max(min(delay["backlog"], left), 0))
+
+
+@inline
+def _delay(clocks: Clocks, track: Record) -> Record:
+    """To read, or to set fields back to what they are with no delay."""
+    return clocks.delays[track["delay"]]
+
+
+@inline
+def _own_delay(clocks: Clocks, track: Record) -> Record:
+    if track["delay"] == _NO_DELAY:
+        clocks.last_delay[0] += 1
+        track["delay"] = clocks.last_delay[0]
+        _delay(clocks, track)["fired"] = -NEVER
+    return _delay(clocks, track)
 
 
 @inline
@@ -371,13 +436,20 @@ def _held_up(track: Record, timing: Timing, time: int, outage: int) -> int:
 
 @inline
 def _set_clock(
-    clock: Record, track: Record, timing: Timing, lag: int, now: int, until: int, row: int
+    clock: Record,
+    clocks: Clocks,
+    track: Record,
+    timing: Timing,
+    lag: int,
+    now: int,
+    until: int,
+    row: int,
 ) -> Record:
     behind = timing.lag + timing.grace
     held = timing.held if now > timing.stopped else -NEVER
     clock["now"] = min(until - behind, timing.last)
     clock["known"] = track["seen"] - behind
-    clock["earliest"] = max(_backlog_end(track, timing), held) - behind
+    clock["earliest"] = max(_backlog_end(clocks, track, timing), held) - behind
     clock["lead"], clock["row"] = lag - behind, row
     clock["date"] = max(min(now - timing.lag, timing.last), track["latest"])
     return clock
@@ -393,51 +465,84 @@ def _add(
 
 
 @kernel
-def note_timers(clocks: Records, plan: EventPlan, due: Ints, fence_due: Ints, dates: Ints) -> None:
+def note_timers(clocks: Clocks, plan: EventPlan, due: Ints, fence_due: Ints, dates: Ints) -> None:
     """After the operator: note how far timers have fired, and which rows they have overtaken.
 
     By event, `due` and `fence_due` are its track's from before the batch, and `dates` has the
     latest time of its results. A timer may also fire with no result.
     """
-    has_moved = np.zeros(len(clocks), np.bool_)
+    has_moved = np.zeros(len(clocks.tracks), np.bool_)
     for at in range(len(plan.kind)):
         kind, slot, time = plan.kind[at], plan.slot[at], plan.time[at]
-        track, clock = clocks[slot], plan.clock[at]
+        track, clock = clocks.tracks[slot], plan.clock[at]
         if kind <= NEXT:
             has_moved[slot] = True
-            if time < track["fired"] and plan.lag[at] != _REPEATING:
+            if time < _delay(clocks, track)["fired"] and plan.lag[at] != _REPEATING:
                 plan.lag[at] = OVERTAKEN
         elif kind == TICK:
-            fired = dates[at] + 1
+            fired = dates[at] + (dates[at] > -NEVER)
             if not has_moved[slot] and due[at] < time:
                 fired = max(fired, time)
             is_due = fence_due[at] != NEVER and max(fence_due[at], clock["earliest"]) < clock["now"]
             if not has_moved[slot] and is_due:
                 fired = max(fired, clock["now"])
-            if fired - time < RECORDED:
-                track["fired"] = max(track["fired"], fired)
+            if _delay(clocks, track)["fired"] < fired < time + RECORDED:
+                _own_delay(clocks, track)["fired"] = fired
 
 
 @kernel
-def wake_times(clocks: Records, due: Ints, fence_due: Ints, slots: Indexes, timing: Timing) -> Ints:
+def wake_times(clocks: Clocks, due: Ints, fence_due: Ints, slots: Indexes, timing: Timing) -> Ints:
     """When each track next needs a look with no row, unless more downtime comes first."""
     times = np.full(len(slots), NEVER, np.int64)
     for at, slot in enumerate(slots):
-        track = clocks[slot]
+        track = clocks.tracks[slot]
         since = track["arrived"] + timing.downtime[_feed(track, timing)] + timing.grace
         if track["status"] == ENDED:
             times[at] = since + 2 * timing.window
         elif track["status"] == ACTIVE:
-            earliest = max(_backlog_end(track, timing), timing.held)
+            earliest = max(_backlog_end(clocks, track, timing), timing.held)
             by_fence = max(fence_due[slot] + timing.lag + timing.grace, earliest)
             times[at] = min(since + min(due[slot] - track["latest"], timing.window), by_fence)
     return times
 
 
 @kernel
-def silences(clocks: Records, now: int, timing: Timing) -> Ints:
+def silences(clocks: Clocks, slots: Indexes, now: int, timing: Timing) -> Ints:
     """How long ago each track's watermark last moved, less downtime."""
-    lengths = np.empty(len(clocks), np.int64)
-    for at, track in enumerate(clocks):
+    lengths = np.empty(len(slots), np.int64)
+    for at, slot in enumerate(slots):
+        track = clocks.tracks[slot]
         lengths[at] = now - timing.downtime[_feed(track, timing)] - track["arrived"]
     return lengths
+
+
+@kernel
+def _join(clocks: Clocks, slots: Indexes, whole: Records) -> None:
+    for at, slot in enumerate(slots):
+        prefetch_ahead(clocks.tracks, slots, at)
+        _copy_usual(clocks.tracks[slot], whole[at])
+        _copy_delay(_delay(clocks, clocks.tracks[slot]), whole[at])
+
+
+@kernel
+def _split(clocks: Clocks, slots: Indexes, whole: Records) -> None:
+    for at, slot in enumerate(slots):
+        track, given = clocks.tracks[slot], whole[at]
+        _copy_usual(given, track)
+        is_late = given["latency"] | given["backlog"] | given["waited"] | given["held_up"]
+        if is_late or given["fired"] > 1 - NEVER or track["delay"] != _NO_DELAY:
+            _copy_delay(given, _own_delay(clocks, track))
+
+
+@inline
+def _copy_usual(old: Record, new: Record) -> None:
+    new["latest"], new["arrived"], new["downtime"] = old["latest"], old["arrived"], old["downtime"]
+    new["seen"], new["digest"], new["repeats"] = old["seen"], old["digest"], old["repeats"]
+    new["status"], new["is_new"], new["feed"] = old["status"], old["is_new"], old["feed"]
+    new["quiet"] = old["quiet"]
+
+
+@inline
+def _copy_delay(old: Record, new: Record) -> None:
+    new["latency"], new["backlog"], new["waited"] = old["latency"], old["backlog"], old["waited"]
+    new["fired"], new["held_up"] = old["fired"], old["held_up"]

@@ -153,7 +153,9 @@ class KeyedRunner:
         keeps_latest = self._has_timers or (
             bool(operator.wants) and (is_durable or is_corrected or bool(operator.broadcasts))
         )
-        self._new_state = partial(TrackState, name, operator, schema, keeps_latest=keeps_latest)
+        self._new_state = partial(
+            TrackState, name, operator, schema, keeps_latest=keeps_latest, is_durable=is_durable
+        )
         self._state = self._new_state()
         # The ids of tracks that were forgotten since the last commit.
         self._gone: list[pl.Series] = []
@@ -211,7 +213,7 @@ class KeyedRunner:
     def next_due(self) -> int:
         if self._retest_at is not None or self._preempted:
             return -NEVER
-        return self._state.first_wake if self._has_timers or self._operator.time_window else NEVER
+        return self._state.timers.first_wake
 
     def retest(self, now: int, order: int) -> pl.DataFrame:
         """Test every track against fences that have changed, after a step up to `now`."""
@@ -219,23 +221,24 @@ class KeyedRunner:
             return self._retest(now, order)
         # The change is news, and what the clock has passed must come before it.
         self._timing = self._timing._replace(held=now - 1)
-        self._state.wake_soon(self._state.where(self._state.fence_due < now))
+        timers = self._state.timers
+        timers.wake_soon(self._state.where(timers.fence_due < now))
         return pl.concat([self._finished(self._wake(now)), self._retest(now, order)])
 
     def growth_trouble(self) -> str | None:
         """Says so if tracks pile up, because their ids do not return."""
-        clocks, now, timing = self._state.clocks, self._now, self._timing
+        state, now, timing = self._state, self._now, self._timing
         has_window = timing.window != NEVER
         limits = [_TOO_MANY, *(() if has_window else _WITH_NO_WINDOW)]
         # The tracks of a count are fences, which may well be visited only once.
-        if self._operator.opens_with or len(clocks) < min(most for most, _, _ in limits):
+        if self._operator.opens_with or len(state.status) < min(most for most, _, _ in limits):
             return None
-        every = max(len(clocks) // _SAMPLED, 1)
-        sample = clocks[::every]
-        sample = sample[sample["status"] != UNUSED]
-        silent = silences(sample, now, timing)
+        every = max(len(state.status) // _SAMPLED, 1)
+        sample = state.where(state.status[::every] != UNUSED) * every
+        silent = silences(state.clocks, frozen(sample), now, timing)
+        is_new = state.clocks.tracks["is_new"][sample]
         for most, wait, only_new in limits:
-            gone = np.count_nonzero((silent > wait) & (sample["is_new"] | (not only_new)))
+            gone = np.count_nonzero((silent > wait) & (is_new | (not only_new)))
             if gone * every >= most and 2 * gone > len(sample):
                 return (
                     f"This step remembers over {most:,} track ids that have not returned, and each"
@@ -249,10 +252,10 @@ class KeyedRunner:
         assert self._operator.open_rows
         state, latest = self._state, self._state.histories["latest"]
         rows, slots = self._operator.open_rows(
-            {**state.arrays, DUE: state.due},
+            {**state.arrays, DUE: state.timers.due},
             lambda slots: latest.store.get(latest.positions(slots)),
         )
-        is_used = state.clocks["status"][slots] == ACTIVE
+        is_used = state.status[slots] == ACTIVE
         return with_series(rows.filter(is_used), state.slots.names_of(slots[is_used]).alias(TRACK))
 
     def known_fences(self) -> pl.DataFrame | None:
@@ -275,7 +278,7 @@ class KeyedRunner:
             records = np.cumsum(state.deques.lengths[start : end - 1])
             end = start + 1 + int(np.searchsorted(records, _RECORDS_REWRITTEN * (end - start)))
             mark_unsaved(state.deques, slice(start, end))
-        state.changed[start:end] |= state.clocks["status"][start:end] != UNUSED
+        state.changed[start:end] |= state.status[start:end] != UNUSED
         return end if end < state.slots.capacity else None
 
     def unsaved(self) -> Iterator[PackedTable]:
@@ -317,11 +320,11 @@ class KeyedRunner:
         if other.has_changes or not is_plain or own.layout != theirs.layout:
             return False
         self._state = theirs
-        self._go_on(hand_over(theirs, own.pool), now)
+        self._go_on(hand_over(theirs, own), now)
         return True
 
     def _go_on(self, restored: Indexes, now: int) -> None:
-        self._state.wake_soon(restored)
+        self._state.timers.wake_soon(restored)
         self.note_change(now)
         if RETEST in self._operator.wants:
             self._retest_at = now
@@ -338,7 +341,7 @@ class KeyedRunner:
     def take_moved(self, since: int = NEVER) -> pl.Series:
         """The tracks that have changed since the last call, or had a row after a time."""
         state, forgotten, self._forgotten = self._state, self._forgotten, []
-        is_recent = (state.clocks["seen"] > since) & (state.clocks["status"] != UNUSED)
+        is_recent = (state.clocks.tracks["seen"] > since) & (state.status != UNUSED)
         slots = state.where(state.moved | is_recent)
         state.moved[:] = False
         return pl.concat([state.slots.names_of(slots), *forgotten])
@@ -352,13 +355,13 @@ class KeyedRunner:
 
     def tracks(self) -> pl.Series:
         state = self._state
-        return state.slots.names_of(state.where(state.clocks["status"] != UNUSED))
+        return state.slots.names_of(state.where(state.status != UNUSED))
 
     def standing(self, tracks: pl.Series) -> Standing:
         """Like the next three, it takes distinct tracks, and goes by the last step's clock."""
         slots, is_known = self._state.find(tracks)
-        clocks = self._state.clocks[slots]
-        latest, silence = clocks["latest"], np.maximum(silences(clocks, self._now, self._timing), 0)
+        clocks = self._state.clocks.of(slots)
+        latest, silence = clocks["latest"], np.maximum(self._silences(slots), 0)
         ended = np.where(clocks["status"] == ENDED, self._timing.window, 0)
         reach = np.maximum(latest + np.maximum(silence, ended), clocks["fired"] - 1)
         return Standing(is_known, latest, silence, reach)
@@ -372,11 +375,11 @@ class KeyedRunner:
         if copy.height:
             # How a track's rows have arrived is not replayed, and more of a backlog may come.
             known = self._state.find(copy.to_series())[0]
-            quiet = self._state.clocks["quiet"][known]
+            quiet = self._state.clocks.tracks["quiet"][known]
             slots = put_tracks(self._state, copy, fences)
-            self._state.clocks["quiet"][known] = quiet
+            self._state.clocks.tracks["quiet"][known] = quiet
             self._state.changed[slots], self._state.moved[slots] = True, False
-            self._state.wake_soon(slots)
+            self._state.timers.wake_soon(slots)
 
     def drop(self, tracks: pl.Series) -> None:
         slots, _ = self._state.find(tracks)
@@ -389,12 +392,12 @@ class KeyedRunner:
         Their silence counts from then, so that by now they have come only to `times`.
         """
         slots, is_known = self._state.find(tracks)
-        clocks, timing = self._state.clocks[slots], self._timing
-        excess = clocks["latest"] + silences(clocks, self._now, timing) - times[is_known]
+        clocks, timing = self._state.clocks.of(slots), self._timing
+        excess = clocks["latest"] + self._silences(slots) - times[is_known]
         clocks["arrived"] += np.maximum(excess, 0)
         clocks["seen"] = np.maximum(clocks["seen"], seen[is_known])
         clocks["backlog"], clocks["waited"] = max(timing.backlog_wait, timing.grace), 0
-        self._state.clocks[slots] = clocks
+        self._state.clocks.put(slots, clocks)
 
     def name_tracks_after(self, name: str) -> None:
         """Give new tracks the ids that they got while its step had another name."""
@@ -417,14 +420,14 @@ class KeyedRunner:
     def _edit_dates(self, at: int, rows: pl.DataFrame) -> Ints:
         """By slot. An edit during a stop counts from its end, or from a row logged before that."""
         slots = self._state.slots_of(rows[TRACK])
-        dates = np.full(len(self._state.clocks), min(max(at, self._timing.resumed), self._now))
+        dates = np.full(len(self._state.status), min(max(at, self._timing.resumed), self._now))
         np.minimum.at(dates, slots, ints(rows[NOW]))
         limited: Ints = np.minimum(dates - self._timing.lag, self._timing.last)
         return limited
 
     def _retest(self, now: int, order: int, dates: Ints | None = None) -> pl.DataFrame:
         state = self._state
-        active = state.where(state.clocks["status"] == ACTIVE)
+        active = state.where(state.status == ACTIVE)
         by_name = active[state.slots.names_of(active).arg_sort().to_numpy()]
         matters, had_moved = state.changed | state.in_fences(), state.moved.copy()
         before = {name: array.copy() for name, array in state.arrays.items()}
@@ -437,9 +440,11 @@ class KeyedRunner:
         return results.with_columns(pl.lit(order, pl.Int64).alias(ORDER))
 
     def _wake(self, now: int) -> list[pl.DataFrame]:
-        if not (self._has_timers or self._operator.time_window):
-            return []
-        return self._visit(self._state.waking(now, self._timing), WAKE_UP, now)
+        state = self._state
+        return self._visit(state.timers.waking(state.clocks, now, self._timing), WAKE_UP, now)
+
+    def _silences(self, slots: Indexes) -> Ints:
+        return silences(self._state.clocks, frozen(slots), self._now, self._timing)
 
     def _visit(
         self, slots: Indexes, why: int, now: int, dates: Ints | None = None
@@ -481,7 +486,10 @@ class KeyedRunner:
                 if last_kind < LATE and history.can_replace(rows):
                     history.replace(rows, slots, touched)
                 else:
-                    pasts[name] = history.advance(rows, plan, touched)
+                    repeated = (
+                        touched if timing.ticks else state.distinct(plan.slot[plan.kind > LATE])
+                    )
+                    pasts[name] = history.advance(rows, plan, touched, repeated)
             if count > rows.height:
                 own, rows = rows, _with_repeats(rows, plan, pasts["latest"], looks.nows)
                 if self._is_corrected:
@@ -497,8 +505,7 @@ class KeyedRunner:
                 plan.clock,
                 plan.digest,
                 state.arrays,
-                state.due,
-                state.fence_due,
+                *state.timers.for_events,
                 lambda back: pasts["recall"].earlier(back),
             )
             if (made := self._apply(events, plan)).height:
@@ -508,7 +515,7 @@ class KeyedRunner:
 
         state.changed[touched] = True
         state.moved[touched] = self._is_corrected
-        state.set_wake(touched, timing)
+        state.timers.set_wake(state.clocks, touched, timing)
         if len(gone := state.let_go(touched)):
             self._gone += [gone] * self._is_durable
             self._forgotten += [gone] * self._is_corrected
@@ -516,14 +523,18 @@ class KeyedRunner:
 
     def _apply(self, events: TrackEvents, plan: EventPlan) -> pl.DataFrame:
         state, notes_timers = self._state, self._is_corrected and self._timing.ticks
-        before = (state.due[plan.slot], state.fence_due[plan.slot]) if notes_timers else None
+        before = (
+            (state.timers.due[plan.slot], state.timers.fence_due[plan.slot])
+            if notes_timers
+            else None
+        )
         results = self._operator.apply(events)
         at = ints(results[_EVENT]) if _EVENT in results else _NONE
         if self._has_timers:
             self._check_due(results, plan, at)
         if self._is_corrected and plan.kind[0] == RETEST:
             self._note_retested(plan.slot[at])
-            self._note_preempted(plan, before[0] if before else state.due[plan.slot], at)
+            self._note_preempted(plan, before[0] if before else state.timers.due[plan.slot], at)
         elif before:
             dates = np.full(len(plan.kind), -NEVER)
             if len(at):
@@ -558,21 +569,22 @@ class KeyedRunner:
     def _note_retested(self, slots: Indexes) -> None:
         """A change of fences that gave a result overtakes a backlog, but no row that is merely on
         its way."""
-        clocks = self._state.clocks[slots]
-        own = clocks["latest"] + silences(clocks, self._now, self._timing) - BACKLOG_WAIT
-        self._state.clocks["fired"][slots] = np.maximum(clocks["fired"], own)
+        clocks = self._state.clocks.of(slots)
+        own = clocks["latest"] + self._silences(slots) - BACKLOG_WAIT
+        clocks["fired"] = np.maximum(clocks["fired"], own)
+        self._state.clocks.put(slots, clocks)
 
     def _note_preempted(self, plan: EventPlan, due: Ints, at: Ints) -> None:
         """A track whose time lags the clock meets a change before the timers that a batch run
         would fire first. `due` is from before the retest, and `at` the events with a result."""
         state, timing = self._state, self._timing
-        latest = state.clocks["latest"][plan.slot]
-        has_changed = state.due[plan.slot] != due
+        latest = state.clocks.tracks["latest"][plan.slot]
+        has_changed = state.timers.due[plan.slot] != due
         has_changed[at] = True
         due = np.minimum(due, latest + timing.window)
         if len(at := np.flatnonzero(has_changed & (due < plan.clock["date"]))):
             slots, latest, due = plan.slot[at], latest[at], due[at]
-            own = latest + silences(state.clocks[slots], self._now, timing) - timing.grace
+            own = latest + self._silences(slots) - timing.grace
             times = {TIME: latest, DUE: due, NOW: self._now + np.maximum(due - own, 0) + 1}
             names = state.slots.names_of(slots).alias(TRACK)
             self._preempted.append(frame_of([names, *map(pl.Series, times, times.values())]))

@@ -17,21 +17,26 @@ from wakeline.core.columns import X
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import rows_at, series_of, with_series
-from wakeline.core.kernel import Flags, Indexes, Ints, Records, frozen, kernel
+from wakeline.core.kernel import Codes, Flags, Indexes, Records, frozen, kernel
 from wakeline.core.schema import Schema, fitted
 from wakeline.core.spelling import composed, respelled
 from wakeline.core.units import NEVER
-from wakeline.engine.keyed.clock import ACTIVE, TRACK_CLOCK, UNUSED, Timing, wake_times
+from wakeline.engine.keyed.arrays import grown
+from wakeline.engine.keyed.clock import ACTIVE, TRACK_CLOCK, UNUSED, Clocks
 from wakeline.engine.keyed.deques import fill_deques, restore_deques, save_deques
-from wakeline.engine.keyed.history import RowHistory, grown
+from wakeline.engine.keyed.history import RowHistory
+from wakeline.engine.keyed.row_store import RowStore
 from wakeline.engine.keyed.slots import Slots
+from wakeline.engine.keyed.timers import Timers
 from wakeline.plugin.operators import TrackOperator
 from wakeline.plugin.pool import END, Pool, add, remove
+from wakeline.plugin.track_events import TICK
 from wakeline.store.packed import Column, Lists, PackedTable, as_series
 
 # The columns of the saved frame.
 _TRACK = "track"
 _CLOCK = "clock"
+_DUE = "due"
 _POOL = "pool"
 _TOOL = "tool."
 # Only in the frames of `copy_tracks`. After a restart, a retest works it out.
@@ -44,18 +49,17 @@ _NO_TRACKS = pl.Series(dtype=pl.String)
 
 class TrackState:
     def __init__(
-        self, name: str, operator: TrackOperator, schema: Schema, *, keeps_latest: bool
+        self,
+        name: str,
+        operator: TrackOperator,
+        schema: Schema,
+        *,
+        keeps_latest: bool,
+        is_durable: bool,
     ) -> None:
         self.name = self.salt = name
         self.slots = Slots()
-        self.clocks: Records = np.zeros(0, TRACK_CLOCK)
-        # As in `TrackEvents`.
-        self.due: Ints = np.zeros(0, np.int64)
-        self.fence_due: Ints = np.zeros(0, np.int64)
-        # When each track next needs a look, in processing time.
-        self._wake: Ints = np.zeros(0, np.int64)
-        # No track needs a look before this.
-        self._first_wake = NEVER
+        self.clocks, self.timers = Clocks.none(), Timers(operator)
         # Since the last commit.
         self.changed: Flags = np.zeros(0, np.bool_)
         # Since the last snapshot for corrections.
@@ -79,22 +83,31 @@ class TrackState:
 
         self.histories: dict[str, RowHistory] = {}
         if keeps_latest:
-            self.histories["latest"] = RowHistory(schema.columns, 1, needed=None, for_rows=False)
+            # A tick comes before nearly every row, and repeats the one before it.
+            store = RowStore(
+                schema.columns, is_seldom_read=is_durable and TICK not in operator.wants
+            )
+            self.histories["latest"] = RowHistory(store, 1, needed=None, for_rows=False)
         if recall := operator.recall:
             kinds = {column: schema.columns[column] for column in recall.columns}
             needed = X if recall.positioned else recall.columns[0] if recall.skips_nulls else None
             self.histories["recall"] = RowHistory(
-                kinds, recall.depth, needed=needed, for_rows=recall.for_rows
+                RowStore(kinds), recall.depth, needed=needed, for_rows=recall.for_rows
             )
         # Its operator fills a shelf, which is otherwise kept like a history.
         self.shelved: dict[str, RowHistory] = {}
         if shelf := operator.shelf:
-            kept = RowHistory(shelf.kinds, shelf.places, needed=None, for_rows=False)
+            kept = RowHistory(RowStore(shelf.kinds), shelf.places, needed=None, for_rows=False)
             self.shelved["shelf"], shelf.store = kept, kept.store
 
     @property
     def kept_rows(self) -> dict[str, RowHistory]:
         return self.histories | self.shelved
+
+    @property
+    def status(self) -> Codes:
+        """By slot."""
+        return self.clocks.tracks["status"]
 
     def slots_of(self, tracks: pl.Series) -> Indexes:
         """Each row's slot, with room made for new tracks."""
@@ -103,16 +116,17 @@ class TrackState:
         if len(new) and not composed(names := tracks.gather(new)).equals(names):
             self.slots.release(slots[new])
             slots, new = self.slots.assign(composed(tracks))
-        if len(self.clocks) < self.slots.capacity:
+        if len(self.changed) < self.slots.capacity:
             self._resize(self.slots.capacity)
         if len(new):
-            self.clocks["digest"][slots[new]] = digest_texts(f"{self.salt}\n" + tracks.gather(new))
+            digests = digest_texts(f"{self.salt}\n" + tracks.gather(new))
+            self.clocks.tracks["digest"][slots[new]] = digests
         return slots
 
     def find(self, tracks: pl.Series) -> tuple[Indexes, Flags]:
         """The slots of those of these distinct tracks that it knows, and which those are."""
         slots = self.slots_of(tracks)
-        is_known = self.clocks["status"][slots] != UNUSED
+        is_known = self.status[slots] != UNUSED
         if not is_known.all():
             self.slots.release(slots[~is_known])
         return slots[is_known], is_known
@@ -125,44 +139,19 @@ class TrackState:
         return inside
 
     def distinct(self, slots: Indexes) -> Indexes:
-        if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.clocks):
+        if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.changed):
             # Several times quicker than `np.unique`.
             slots = np.sort(slots)
             return slots[_differs(slots)]
-        return self.where(_flagged(slots, len(self.clocks)))
-
-    def set_wake(self, slots: Indexes, timing: Timing) -> None:
-        self._wake[slots] = times = wake_times(
-            self.clocks, self.due, self.fence_due, frozen(slots), timing
-        )
-        self._first_wake = int(times.min(initial=self._first_wake))
-
-    def wake_soon(self, slots: Indexes) -> None:
-        """Have the next `waking` work out when these tracks need a look."""
-        self._wake[slots] = self._first_wake = -NEVER
-
-    @property
-    def first_wake(self) -> int:
-        """No track needs a look before this."""
-        return self._first_wake
-
-    def waking(self, now: int, timing: Timing) -> Indexes:
-        """The tracks that need a look, though they have no row."""
-        if self._first_wake >= now:
-            return np.zeros(0, np.int32)
-        slots = self.where(self._wake < now)
-        # There may have been an outage since they were set.
-        self.set_wake(slots, timing)
-        self._first_wake = int(self._wake.min(initial=NEVER))
-        return slots[self._wake[slots] < now]
+        return self.where(_flagged(frozen(slots), len(self.changed)))
 
     def let_go(self, slots: Indexes) -> pl.Series:
         """Free what these tracks no longer need. Returns those that are gone altogether."""
-        status = self.clocks["status"][slots]
+        status = self.status[slots]
         ended, gone = slots[status != ACTIVE], slots[status == UNUSED]
         if not len(ended):
             return _NO_TRACKS
-        self.due[ended] = self.fence_due[ended] = NEVER
+        self.timers.set(ended, NEVER)
         for history in self.kept_rows.values():
             history.forget(ended)
         if self.deques:
@@ -174,12 +163,11 @@ class TrackState:
         return names
 
     def _resize(self, size: int) -> None:
-        self.clocks = grown(self.clocks, size)
-        self.due = grown(self.due, size, NEVER)
-        self.fence_due = grown(self.fence_due, size, NEVER)
-        self._wake = grown(self._wake, size, NEVER)
+        self.clocks = self.clocks.resized(size)
+        self.timers.resize(size)
         self.changed, self.moved = grown(self.changed, size), grown(self.moved, size)
-        self.arrays = {key: grown(array, size) for key, array in self.arrays.items()}
+        for key, array in self.arrays.items():
+            self.arrays[key] = grown(array, size)
         if self.pool:
             self.pool.first = grown(self.pool.first, size, END)
         if self.deques:
@@ -208,7 +196,8 @@ def save_tracks(
 ) -> PackedTable:
     """The state of these slots, after a row of nulls for each track that is gone."""
     columns: dict[str, Column] = {_TRACK: state.slots.names_of(slots)}
-    columns |= {name: each.take(slots, 0) for name, each in _arrays(state).items()}
+    columns |= {_CLOCK: state.clocks.of(slots), _DUE: state.timers.due[slots]}
+    columns |= {_TOOL + name: each.take(slots, 0) for name, each in state.arrays.items()}
     if state.pool:
         columns[_POOL] = _save_pool(state.pool, slots)
     if state.deques:
@@ -245,12 +234,13 @@ def finish_loading(state: TrackState, fences: pl.DataFrame | None) -> Indexes:
         _restore_pool(state.pool, pl.concat(stays), fences)
     met = state.where(state.changed)
     state.changed[:] = False
-    state.let_go(met[state.clocks["status"][met] != ACTIVE])
+    state.let_go(met[state.status[met] != ACTIVE])
     return met
 
 
-def hand_over(state: TrackState, pool: Pool | None) -> Indexes:
-    """Make it what loading it would make of it for a new operator, which has that pool."""
+def hand_over(state: TrackState, new: TrackState) -> Indexes:
+    """Make it what loading it would make of an empty state, which is for another operator."""
+    pool = new.pool
     if pool and (old := state.pool):
         records, slots = old.in_use()
         names = _unlinked(records.dtype).names or ()
@@ -258,13 +248,15 @@ def hand_over(state: TrackState, pool: Pool | None) -> Indexes:
         flat = flat.with_columns(fence=rows_at(old.fences.ids, records["fence"]))
         pool.first = np.full_like(old.first, END)
         _restore_pool(pool, flat, old.fences.known())
-    state.pool, state.fence_due[:] = pool, NEVER
-    return state.where(state.clocks["status"] != UNUSED)
+    new.timers.resize(len(state.changed))
+    new.timers.set(slice(None), state.timers.due)
+    state.pool, state.timers = pool, new.timers
+    return state.where(state.status != UNUSED)
 
 
 def copy_tracks(state: TrackState, slots: Indexes) -> pl.DataFrame:
     """All that `put_tracks` needs to go on with these tracks at the same instant."""
-    fence_due = series_of(_FENCE_DUE, state.fence_due[slots])
+    fence_due = series_of(_FENCE_DUE, state.timers.fence_due[slots])
     return with_series(save_tracks(state, slots).frame(), fence_due)
 
 
@@ -272,7 +264,7 @@ def put_tracks(state: TrackState, copy: pl.DataFrame, fences: pl.DataFrame | Non
     """Add these tracks to a state, or replace what it knows of them. Returns their slots."""
     slots = state.slots_of(copy[_TRACK])
     _restore_slots(state, copy, slots)
-    state.fence_due[slots] = copy[_FENCE_DUE].to_numpy()
+    state.timers.set(slots, copy[_DUE].to_numpy(), copy[_FENCE_DUE].to_numpy())
     if pool := state.pool:
         _clear_lists(pool.records, pool.first, pool.free, frozen(slots))
         lists = pl.DataFrame({"slot": slots, _POOL: copy[_POOL]}).drop_nulls()
@@ -285,7 +277,7 @@ def drop_tracks(state: TrackState, slots: Indexes) -> pl.Series:
     """Returns their ids."""
     if pool := state.pool:
         _clear_lists(pool.records, pool.first, pool.free, frozen(slots))
-    state.clocks["status"][slots] = UNUSED
+    state.status[slots] = UNUSED
     return state.let_go(slots)
 
 
@@ -302,13 +294,14 @@ def saved_records(saved: pl.DataFrame, array: str | None) -> pl.DataFrame:
 
 
 def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> None:
-    clocks = table[_CLOCK].struct.unnest()
-    for name in clocks.columns:
-        state.clocks[name][slots] = clocks[name].to_numpy()
-    for name, array in _arrays(state).items():
-        is_lacking = name not in table and name.removeprefix(_TOOL) in state.optional_arrays
-        if name != _CLOCK and not is_lacking:
-            array[slots] = _from_series(table.get_column(name, default=None), array)
+    clocks = np.zeros(len(slots), TRACK_CLOCK)
+    for field in table[_CLOCK].struct.unnest():
+        clocks[field.name] = field.to_numpy()
+    state.clocks.put(slots, clocks)
+    state.timers.set(slots, table[_DUE].to_numpy())
+    for name, array in state.arrays.items():
+        if _TOOL + name in table or name not in state.optional_arrays:
+            array[slots] = _from_series(table.get_column(_TOOL + name, default=None), array)
     if state.deques:
         restore_deques(state.deques, table, slots)
     for name, history in state.kept_rows.items():
@@ -316,11 +309,6 @@ def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> No
             if (column := f"{name}.{back}") in table:
                 rows = fitted(table[column].struct.unnest(), history.store.kinds)
                 history.store.put(history.positions(slots, back), rows)
-
-
-def _arrays(state: TrackState) -> dict[str, Records]:
-    own = {_TOOL + name: array for name, array in state.arrays.items()}
-    return {_CLOCK: state.clocks, "due": state.due, **own}
 
 
 def _from_series(column: pl.Series | None, like: NDArray[Any]) -> NDArray[Any]:
