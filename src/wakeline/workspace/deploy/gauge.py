@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -12,6 +13,8 @@ _READ_EVERY_S = 0.45
 _KEPT = 40
 # Below this share of a core, it is not worth asking which threads had it.
 _WORTH_A_LOOK = 0.15
+# A process is starved if it gets less than that, while a thread waits this share of the time.
+_KEPT_WAITING = 0.5
 
 
 class Reading(NamedTuple):
@@ -39,6 +42,8 @@ class Gauge:
         self._read_at, self._cpu_s = time.monotonic(), 0.0
         self._threads_s: dict[int, float] = {}
         self._readings = deque[Reading](maxlen=_KEPT)
+        # When `is_starved` last looked, and how long each thread had by then waited for a core.
+        self._waited = self._read_at, dict[Path, float]()
         self.memory = 0
 
     def read(self, owners: Mapping[int, int]) -> bool:
@@ -62,6 +67,17 @@ class Gauge:
             self._read_at, self._cpu_s = now, cpu_s
             return True
         return False
+
+    def is_starved(self) -> bool:
+        """Since the last call: whether it had work, but the machine no core. Only Linux says."""
+        waited_s: dict[Path, float] = {}
+        for thread in Path(f"/proc/{self._pid}/task").glob("*"):
+            with suppress(OSError):
+                waited_s[thread] = int((thread / "schedstat").read_text().split()[1]) / 1e9
+        (asked_at, before), self._waited = self._waited, (now := time.monotonic(), waited_s)
+        longest = max((each - before.get(t, each) for t, each in waited_s.items()), default=0)
+        gets_little = bool(self._readings) and self._readings[-1].cpu < _WORTH_A_LOOK
+        return gets_little and longest > _KEPT_WAITING * (now - asked_at)
 
     def lately(self, seconds: float) -> list[Reading]:
         """The readings that cover so long, or none if there are too few."""

@@ -14,6 +14,7 @@ runs, checks of batch versions, and analytics that run code of others never do.
 - To leave is to be replaced as in an edit, so rows wait only while the state is handed over.
 - Where the culprit is not known, the suspects are split. If it does it again, its part is split
   again, until it is alone. Only then does it count as having failed.
+- A process that is slow because the machine has no core for it is blamed for nothing.
 - Those that are kept apart return once they have been calm for a time, which doubles each time.
 
 Not thread-safe.
@@ -211,8 +212,12 @@ class _Watch:
         # On a new machine, whoever first needs a kernel compiles it, and the others wait.
         if pulse.is_compiling and pulse is not self._pulse:
             self.excuse()
-        self._pulse = pulse
-        readings, workers = self._gauge.lately(_LASTING_S), self._process.workers
+        self._pulse, workers = pulse, self._process.workers
+        # More processes would only starve the machine further.
+        is_slow = max([self._silent_s, *map(self._step_s, workers)]) > _HELD_S
+        if is_slow and self._gauge.is_starved():
+            self.excuse()
+        readings = self._gauge.lately(_LASTING_S)
         is_busy = not readings or min(each.cpu for each in readings) > _CALM * len(workers)
         hangs = any(each.idle_s > _LASTING_S for each in workers)
         if is_busy or hangs or self.is_large or self.memory > 1.1 * self._calm_memory:
