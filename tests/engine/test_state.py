@@ -156,7 +156,7 @@ def test_a_field_that_the_first_rows_lack_is_null_until_it_comes(caplog):
 
 def test_rows_that_were_lost_in_an_outage_are_no_gap_but_one_in_a_kept_backlog_is():
     live = Live({"gaps": {"tool": "detect_gaps", "after": "1 min"}}).send(van(0), van(0, id="b"))
-    live.at(10).restart(down_for=3600).send(van(3610), van(300, id="b"))
+    live.at(10).restart(down_for=3600).send(van(3610), van(20, id="b"), van(300, id="b"))
     assert column(live.take(), "id", "gap_status") == [("b", "Started"), ("b", "Ended")]
 
 

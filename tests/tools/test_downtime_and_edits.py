@@ -5,6 +5,7 @@ from functools import partial
 from unicodedata import normalize
 
 import polars as pl
+import pytest
 
 from wakeline.analytic import testing
 from wakeline.core.columns import RECEIVED
@@ -32,14 +33,40 @@ def test_a_row_from_just_before_the_end_of_an_outage_is_no_gap():
     assert live.take() == []
 
 
-def test_the_hole_after_one_row_that_was_tried_all_through_an_outage_is_no_gap():
-    live = Live(GAPS).send(van(0), van(0, id="b")).at(5).restart(down_for=3600)
-    live.send(van(10), van(10, id="b"), van(20, id="b")).at(3615).restart()
-    # The other kept its rows, so its hole is its own.
-    live.send(van(3615), van(3615, id="b"))
-    assert column(live.take(), "id", "gap_status") == [("b", "Started"), ("b", "Ended")]
-    live.at(3700)
-    assert sorted(column(live.take(), "id", "gap_status")) == [("a", "Started"), ("b", "Started")]
+@pytest.mark.parametrize("skew", [0, -7200])
+def test_rows_that_a_sender_had_no_room_for_in_an_outage_are_no_gap(skew):
+    # Each reports every 50 s, and the outage is from 45 s to 3645 s.
+    during = range(50, 3645, 50)
+    kept = {
+        "none": [],
+        "first": during[:1],
+        "first two": during[:2],
+        "first half": during[:36],
+        "last three": during[-3:],
+        "last half": during[36:],
+        "all": during,
+        "silent": [*during[:10], *during[20:]],
+    }
+
+    def rows(*times):
+        return [van(time + skew, id=track) for track in kept for time in times]
+
+    live = Live(GAPS).send(*rows(0)).at(45).restart(down_for=3600)
+    live.send(*(van(time + skew, id=track) for track, times in kept.items() for time in times))
+    live.at(3650).restart().send(*rows(3650))
+    assert column(live.take(), "id", "gap_status", "event_time") == [
+        ("silent", "Started", 560 + skew),
+        ("silent", "Ended", 1050 + skew),
+    ]
+    # The outage excuses no later hole.
+    live.at(3700).send(*rows(3715))
+    assert sorted(column(live.take(), "gap_status")) == ["Ended"] * 8 + ["Started"] * 8
+
+
+def test_silence_after_an_outage_counts_whatever_was_kept():
+    live = Live(GAPS).send(van(0)).at(5).restart(down_for=3600).send(van(10), van(20))
+    assert live.at(3664).take() == []
+    assert column(live.at(3666).take(), "gap_status") == ["Started"]
 
 
 def test_a_buffered_row_ends_no_gap_before_its_start():
@@ -51,7 +78,7 @@ def test_rows_that_were_lost_in_an_outage_end_no_time_window():
     steps = {"visits": VISITS["visits"] | {"time_window": "5 min"}}
     live = Live(steps, DEPOT).send(van(0, IN_SQUARE), van(0, IN_SQUARE, id="b"))
     live.at(10).restart(down_for=3600).take()
-    live.send(van(3610, IN_SQUARE), van(400, IN_SQUARE, id="b"))
+    live.send(van(3610, IN_SQUARE), *(van(time, IN_SQUARE, id="b") for time in (400, 800)))
     assert column(live.take(), "id", "event") == [("b", "lost"), ("b", "found")]
 
 

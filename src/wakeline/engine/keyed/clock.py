@@ -56,7 +56,7 @@ _OF_DELAYS = [
     ("fired", np.int64),  # rows before this time are overtaken
 ]
 _QUIET = ("quiet", np.int64)  # when it fell silent before the last change, as an event time
-_HELD_UP = ("held_up", np.int64)  # the outage that its latest row waited out at the sender
+_HELD_UP = ("held_up", np.int64)  # how much of an outage lies after its latest row
 TRACK_CLOCK = np.dtype([*_USUAL, *_OF_DELAYS, _QUIET, _HELD_UP], align=True)
 # In memory a clock has two parts. See `Clocks`.
 _TRACK = np.dtype([*_USUAL, _QUIET, ("delay", np.int32)])
@@ -227,15 +227,16 @@ def schedule(clocks: Clocks, looks: Looks, timing: Timing, lulls: Lulls, out: Ev
             ceiling = looks.ceilings[row] if len(looks.ceilings) else NEVER
             waited = min(silence, min(timing.last, ceiling) - track["latest"])
             by_clock = track["latest"] + (max(waited, 0) if now > track["seen"] else 0)
-            since_seen = _outage(track, timing, lulls, downtime, now)
-            outage = since_seen + _delay(clocks, track)["held_up"]
+            outage = _outage(track, timing, lulls, downtime, now)
+            held_up = _delay(clocks, track)["held_up"]
             if time > track["latest"]:
-                held_up = _held_up(track, timing, time, since_seen)
-                delay = _own_delay(clocks, track) if held_up else _delay(clocks, track)
-                delay["held_up"] = held_up
+                left = _held_up(track, time, now, outage, held_up)
+                delay = _own_delay(clocks, track) if left else _delay(clocks, track)
+                delay["held_up"] = left
             expiry = track["latest"] + timing.window
-            excused = _excused(track, time, outage, timing.window)
-            heard = time - (_excused(track, time, outage, timing.silence) if timing.silence else 0)
+            excused, heard = _excused(track, time, outage, held_up, timing.window), time
+            if timing.silence:
+                heard -= _excused(track, time, outage, held_up, timing.silence)
             ticked = max(min(heard, expiry + excused), min(by_clock, expiry))
             has_ticked = ticked > track["latest"] or (timing.fence_timers and now > track["seen"])
             if timing.ticks and has_ticked:
@@ -422,16 +423,24 @@ def _longest_lull(lulls: Lulls, since: int) -> int:
 
 
 @inline
-def _excused(track: Record, time: int, outage: int, limit: int) -> int:
-    """The outage between a track's rows. A feed that sends rows from deep within it lost none."""
-    return outage if time - track["latest"] + limit >= outage else 0
+def _excused(track: Record, time: int, outage: int, held_up: int, limit: int) -> int:
+    """How much of the hole before a row may be rows that were lost.
+
+    A sender with too little room for an outage keeps its first rows or its last, so the hole
+    reaches one end of it. A hole between two rows that it kept is the track's own.
+    """
+    hole: int = max(time, track["latest"]) - track["latest"]
+    return min(hole, outage + held_up if hole + limit >= outage + held_up else outage)
 
 
 @inline
-def _held_up(track: Record, timing: Timing, time: int, outage: int) -> int:
-    """A sender may keep trying the one row that it had in hand, and keep no others. The hole then
-    comes after that row."""
-    return outage if time - track["latest"] < min(outage, timing.silence or timing.window) else 0
+def _held_up(track: Record, time: int, now: int, outage: int, held_up: int) -> int:
+    """How much of an outage lies after this row. The sender's clock need not be right for that."""
+    hole: int = time - track["latest"]
+    if hole >= outage + held_up:
+        return 0
+    away: int = now - track["arrived"] - track["downtime"] if outage else 0
+    return min(max(held_up + away - hole, 0), outage + held_up)
 
 
 @inline
