@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from polars._plr import PyDataFrame
+from polars._plr import PyDataFrame, PySeries
 from polars.datatypes import numpy_type_to_constructor
 
 T = TypeVar("T", pl.DataFrame, pl.Series)
@@ -35,6 +35,11 @@ def _maker_of(kind: np.dtype[Any]) -> Callable[..., Any] | None:
     if not (kind.kind in "biuf" and kind.isnative):
         return None
     return numpy_type_to_constructor(np.empty(0, kind), np.dtype(kind.name).type)
+
+
+def from_arrow(array: Any) -> pl.Series:
+    """Of text or bytes. `pl.Series` would import `pyarrow.compute`, which slows every start."""
+    return pl.Series._from_pyseries(PySeries.from_arrow("", array))
 
 
 def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:

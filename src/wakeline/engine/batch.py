@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from contextvars import copy_context
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import polars as pl
 
@@ -224,7 +224,7 @@ def rows_of(pieces: Pieces, on_read: Callable[[Table], None], *, by_time: bool) 
     floors = list(accumulate(reversed(starts), min, initial=NEVER))[::-1]
     with closing(Sorter([TIME])) as sorter, closing(prefetch(read())) as frames:
         for number, rows in enumerate(frames):
-            if rows.height and rows[TIME].to_numpy().min() < floors[number]:
+            if rows.height and cast(int, rows[TIME].min()) < floors[number]:
                 raise RunError("A file has changed during the run, or its statistics are wrong.")
             sorter.add(rows)
             yield from sorter.release(floors[number + 1])
@@ -270,7 +270,9 @@ def _in_batches(streams: Mapping[str, Iterable[pl.DataFrame]], size: int) -> Ite
 
 def _for_kernels(rows: pl.DataFrame) -> pl.DataFrame:
     """What kernels read is put in one piece here, or else every step would do it again."""
-    return with_series(rows, *(rows[name].rechunk() for name in (TIME, NOW, X, Y) if name in rows))
+    whole = {name: rows[name].rechunk() for name in (TIME, X, Y) if name in rows}
+    clock = whole[TIME] if TIME in rows and rows[NOW].equals(rows[TIME]) else rows[NOW].rechunk()
+    return with_series(rows, *whole.values(), clock.alias(NOW))
 
 
 def _cut(frames: Iterable[pl.DataFrame], most_rows: int) -> Iterator[pl.DataFrame]:

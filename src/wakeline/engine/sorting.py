@@ -121,16 +121,18 @@ class Sorter:
     def __init__(self, keys: Sequence[str]) -> None:
         self._keys = keys
         self._held: list[pl.DataFrame] = []
+        # Of all but the last of those.
         self._size = 0
         self._file: SpillFile | None = None
         self._runs: list[SortedRun] = []
 
     def add(self, rows: pl.DataFrame) -> None:
         if rows.height:
+            # Only now, since rows that come in order are released before the next are added.
+            self._size += size_of(self._held[-1]) if self._held else 0
             if self._size >= buffer_bytes():
                 self._spill()
             self._held.append(rows)
-            self._size += size_of(rows)
 
     def release(self, until: int) -> Frames:
         """The rows up to a value of the one key, unless they are too few to be worth a sort."""

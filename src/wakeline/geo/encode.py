@@ -9,6 +9,7 @@ import shapely
 from numpy.typing import NDArray
 
 from wakeline.core.columns import POSITION, RADIUS, SHAPE, X, Y, Z
+from wakeline.core.frames import from_arrow
 from wakeline.core.kernel import Floats, Ints, floats
 from wakeline.geo.antimeridian import segments
 from wakeline.geo.buffer import are_small_circles, circle_rings, outlines
@@ -156,4 +157,4 @@ def _packed(header: bytes, values: NDArray[Any]) -> pl.Series:
     packed[:, len(header) :] = body
     starts = np.arange(len(body) + 1, dtype=np.int64) * packed.shape[1]
     buffers = [None, pa.py_buffer(starts), pa.py_buffer(packed.ravel())]
-    return pl.Series(pa.Array.from_buffers(pa.large_binary(), len(body), buffers))
+    return from_arrow(pa.Array.from_buffers(pa.large_binary(), len(body), buffers))

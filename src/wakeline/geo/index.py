@@ -31,6 +31,8 @@ from wakeline.geo.shapes import Geometries, Paths, Shapes
 
 # Rows taken at a time, so that their candidates stay in the processor's cache.
 _BLOCK = 16_384
+# For points in fences, whose candidates take little room, and little time beside each call.
+_COVERED_BLOCK = 65_536
 
 Columns = tuple[NDArray[Any], ...]
 
@@ -205,7 +207,7 @@ class FenceIndex:
         """
         plain = shapes.geometries is None and not shapes.radii().any()
         if plain and not self._rounded:
-            row, fence = _in_blocks(self._covering, shapes.x, shapes.y)
+            row, fence = _in_blocks(self._covering, shapes.x, shapes.y, size=_COVERED_BLOCK)
         else:
             row, fence, _ = self.near(shapes, 0)
         if relation == "intersects" or (plain and relation == "within"):
@@ -271,7 +273,7 @@ class FenceIndex:
         row, found = self._grid(FINEST_CELL).around(x, y)
         scratch = np.empty((3, len(row)), dtype=np.int64)
         count = keep_covered(self._pieces.arrays, frozen(x), frozen(y), row, found, scratch)
-        return row[:count].copy(), found[:count].copy()
+        return row[:count], found[:count].copy()
 
     def _near_points(
         self,
@@ -335,15 +337,17 @@ class FenceIndex:
         return self._grids[least_cell]
 
 
-def _in_blocks(find: Callable[..., Columns], *columns: NDArray[Any], threads: int = 1) -> Columns:
+def _in_blocks(
+    find: Callable[..., Columns], *columns: NDArray[Any], threads: int = 1, size: int = _BLOCK
+) -> Columns:
     """What `find` gives for a block of rows at a time. Its first column is the row."""
 
     def block(start: int) -> Columns:
-        row, *rest = find(*(column[start : start + _BLOCK] for column in columns))
+        row, *rest = find(*(column[start : start + size] for column in columns))
         return row + start, *rest
 
     # The first goes alone, since it may have to build a grid.
-    first, starts = block(0), range(_BLOCK, len(columns[0]), _BLOCK)
+    first, starts = block(0), range(size, len(columns[0]), size)
     if threads == 1 or len(starts) < threads:
         return _joined([first, *map(block, starts)])
     with ThreadPoolExecutor(threads) as pool:

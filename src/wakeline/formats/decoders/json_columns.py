@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from wakeline.core.frames import from_arrow
 from wakeline.core.kernel import Flags, Floats, Ints
 from wakeline.formats.decoders import json_scanning as scanning
 from wakeline.formats.decoders import json_text
@@ -183,7 +184,7 @@ class Column:
             texts.validate(full=True)
         except pa.ArrowInvalid:
             raise IrregularError from None
-        return pl.Series(texts)
+        return from_arrow(texts)
 
     def _joined(self) -> bytes:
         into = np.empty(self.size + len(b"null,") * len(self), np.uint8)

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import polars as pl
 
+from wakeline.core.frames import from_arrow
 from wakeline.core.kernel import Floats, Ints, inline, kernel
 from wakeline.formats.decoders import wkb
 from wakeline.formats.decoders.json_columns import Column
@@ -115,7 +116,7 @@ def _binary(data: Bytes, ends: Ints) -> pl.Series:
     offsets = np.append(0, ends)
     is_valid = np.packbits(np.diff(offsets) > 0, bitorder="little")
     buffers = list(map(pa.py_buffer, (is_valid, offsets, data)))
-    return pl.Series(pa.Array.from_buffers(pa.large_binary(), len(ends), buffers))
+    return from_arrow(pa.Array.from_buffers(pa.large_binary(), len(ends), buffers))
 
 
 @kernel

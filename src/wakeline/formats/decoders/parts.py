@@ -271,6 +271,8 @@ class _Rows(FilePart):
     skipped: int
     # By name, whether a column may be left out: geometry and nested fields go by other names.
     columns: dict[str, bool]
+    # Of GeoParquet. To read it again for each part would take the longer, the more there are.
+    metadata: dict[str, str]
 
     def records(self, options: InputOptions, keeps: Keeps | None = None) -> Records:
         payload = Payload(b"", self.file.name, before=self.first)
@@ -286,7 +288,7 @@ class _Rows(FilePart):
             ):
                 rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
                 frame = rows.slice(self.first, self.height).select(pl.selectors.by_name(names))
-                return frame.collect(), pl.read_parquet_metadata(path)
+                return frame.collect(), self.metadata
         whole, metadata = parquet.read_with_arrow(_Seekable(self.file), payload, self.groups, names)
         return whole.slice(self.skipped, self.height), metadata
 
@@ -305,6 +307,8 @@ def _parquet_parts(file: File, most: int) -> list[FilePart]:
     if len(columns) < len(fields):
         return []
     form = tuple((each.name, str(each.type)) for each in fields)
+    geo = (footer.metadata or {}).get(b"geo")
+    metadata = {} if geo is None else {"geo": geo.decode(errors="replace")}
     groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
     a_row = _BYTES_A_VALUE * (footer.num_columns + 1)
     weights = [max(group.num_rows * a_row, group.total_byte_size) for group in groups]
@@ -325,6 +329,7 @@ def _parquet_parts(file: File, most: int) -> list[FilePart]:
                 height=min(step, height - skipped),
                 skipped=skipped,
                 columns=columns,
+                metadata=metadata,
             )
             for skipped in range(0, height, step)
         ]
