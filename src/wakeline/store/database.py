@@ -18,7 +18,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from threading import RLock
+from threading import RLock, Thread
 from typing import Any
 
 import polars as pl
@@ -34,13 +34,12 @@ MOST_BYTES_A_BLOB = 64 * 2**20
 _WAIT_FOR_OTHER_PROCESSES_S = 30
 # The write-ahead log holds about so many seconds' writing, so a quiet file has a small one.
 _LOG_S = 2.0
-_LOG_PAGES = 64, 128, 256, 512
+_LOG_PAGES = 64, 128, 256, 512, 1024
+_BUSY_LOG_PAGES = 512
 # Of `after_commit`. Large commits mostly write the same pages again, which are then copied once.
 _FEWEST_COMMITS_BETWEEN_CHECKPOINTS = 3
 # Once that has taken over, SQLite steps in only when the log is so many times as long.
 _OVERDUE = 4
-# About what a commit writes beside its blobs.
-_BYTES_A_COMMIT = 12 * PAGE_BYTES
 _HEADER_BYTES = 100
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # The database in memory that shows a visitor, as empty, the tables that an older file lacks.
@@ -49,22 +48,30 @@ _STAND_IN = "stand_in"
 
 class Database:
     def __init__(
-        self, path: Path | None, file_format: FileFormat, *, is_visitor: bool = False
+        self,
+        path: Path | None,
+        file_format: FileFormat,
+        *,
+        is_visitor: bool = False,
+        pages_a_commit: int = 12,
     ) -> None:
         """Opens a file, and makes or migrates it. With no path, nothing outlasts this object.
 
         A visitor leaves the file as it is until its first transaction. So it can read while the
         disk is full, or while a writer holds the file, even one of an earlier release.
+
+        `pages_a_commit` is about what a commit writes beside its blobs.
         """
         self.path = path
         self._format = file_format
         self._lock = RLock()
         self._is_migrated = self._has_stand_in = False
         # About how many bytes have been written.
-        self._written = 0
+        self._written, self._bytes_a_commit = 0, pages_a_commit * PAGE_BYTES
         # For `after_commit`: its connection, its calls since its checkpoint, and `_written` then.
         self._beside: sqlite3.Connection | None = None
         self._commits = self._checkpointed_to = 0
+        self._copier: Thread | None = None
         # The bytes of the last `_LOG_S` or so, when that was worked out, and `_written` then.
         self._lately, self._paced_at, self._paced_to = 0.0, time.monotonic(), 0
         self._log_pages = _LOG_PAGES[0]
@@ -95,6 +102,7 @@ class Database:
             raise
 
     def close(self) -> None:
+        self._wait_for_copier()
         with self._lock:
             if self._beside:
                 self._beside.close()
@@ -122,7 +130,7 @@ class Database:
                 self._migrate()
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
-                self._written += _BYTES_A_COMMIT
+                self._written += self._bytes_a_commit
                 yield
                 self._keep_pace()
 
@@ -144,22 +152,41 @@ class Database:
                 self.run("PRAGMA synchronous = FULL")
 
     def after_commit(self) -> None:
-        """For the one thread that commits most, once it has passed on what it committed.
+        """For the one thread that commits most, outside any transaction.
 
         SQLite copies its write-ahead log into the file within some commit, which all then wait
-        for. This does that sooner, while other threads can go on reading.
+        for. This does that sooner, while other threads can go on reading. Where the next commit is
+        about to come, a thread does it.
         """
         self._commits += 1
         is_due = self._written - self._checkpointed_to >= self._log_pages * PAGE_BYTES
         if not (self.path and is_due and self._commits >= _FEWEST_COMMITS_BETWEEN_CHECKPOINTS):
             return
+        self._wait_for_copier()
         self._commits, self._checkpointed_to = 0, self._written
+        if self._log_pages < _BUSY_LOG_PAGES:
+            self._checkpoint(self.path)
+            return
+        copier = Thread(target=self._checkpoint, args=[self.path], name="checkpoint", daemon=True)
+        copier.start()
+        self._copier = copier
+
+    def _wait_for_copier(self) -> None:
+        if copier := self._copier:
+            copier.join()
+
+    def _checkpoint(self, path: Path) -> None:
         # SQLite too leaves a checkpoint that fails, as on a full disk, for later.
         with suppress(sqlite3.Error, RunError):
             if self._beside is None:
-                self._beside = sqlite3.connect(self.path, check_same_thread=False, timeout=0)
+                self._beside = sqlite3.connect(path, check_same_thread=False, timeout=0)
                 self._beside.execute("PRAGMA synchronous = FULL")
-            self._beside.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            # Before 3.51.3, SQLite can lose a commit that starts the log again just as another
+            # connection begins a checkpoint (its "WAL-reset bug"). A reader rules that out.
+            with closing(sqlite3.connect(path, timeout=0)) as reader:
+                reader.execute("BEGIN")
+                reader.execute("PRAGMA user_version").fetchall()
+                self._beside.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             with self._lock:
                 # The log starts again only if all is copied, also what was committed meanwhile.
                 self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
@@ -187,7 +214,7 @@ class Database:
         pages = self._log_pages
         self.run(f"PRAGMA wal_autocheckpoint = {pages * (_OVERDUE if self._beside else 1)}")
         # A busy one is not cut, since a file that grows takes longer to sync.
-        most = MOST_BYTES_A_BLOB if pages == _LOG_PAGES[-1] else 2 * pages * PAGE_BYTES
+        most = MOST_BYTES_A_BLOB if pages >= _BUSY_LOG_PAGES else 2 * pages * PAGE_BYTES
         self.run(f"PRAGMA journal_size_limit = {most}")
 
     def _version(self) -> int:

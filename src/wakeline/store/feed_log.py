@@ -92,7 +92,9 @@ def logs_folder(state: Path) -> Path:
 
 class FeedLog(Notes):
     def __init__(self, path: Path | None, *, is_writer: bool = True) -> None:
-        super().__init__(Database(path, tables.FEED_LOG, is_visitor=not is_writer))
+        super().__init__(
+            Database(path, tables.FEED_LOG, is_visitor=not is_writer, pages_a_commit=3)
+        )
         self._lock, self._is_writer = Lock(), is_writer
         self._schema_changes = 0
         try:
@@ -132,6 +134,7 @@ class FeedLog(Notes):
                     self.set_note(_REJECTED_ROWS, self.rejected + rejected)
                 yield
             self.end, self.rejected = end, self.rejected + rejected
+            self.database.after_commit()
 
     def trimmed(self) -> Mark:
         """Where what is kept begins."""
