@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
-_ALLOCATIONS_WHILE_LIVE = 10_000
+_ALLOCATIONS_WHILE_LIVE = 5_000
 
 # Whether settings take descriptions from their docstrings, for which their source is parsed. A
 # command that shows none unsets this before its imports, and starts 60 ms sooner.
@@ -23,7 +23,8 @@ def keep_pauses_short() -> None:
     """Once rows may come. The collector stops all threads, for longer the more it has to scan."""
     if gc.get_threshold()[0] > _ALLOCATIONS_WHILE_LIVE:
         gc.collect(1)
-        gc.set_threshold(_ALLOCATIONS_WHILE_LIVE)
+        # The middle generation soon follows, or all that the first rows load would pile up there.
+        gc.set_threshold(_ALLOCATIONS_WHILE_LIVE, 1, 100)
 
 
 @contextmanager
