@@ -47,6 +47,26 @@ def test_rows_of_a_step_that_is_rolled_back_leave_no_trace(run, out):
     assert [(row["n"], row[SEQUENCE]) for row in out.rows()] == [(0, 0), (1, 1)]
 
 
+def test_the_next_step_waits_a_moment_for_an_idle_output_and_not_for_a_busy_one(
+    tmp_path, out, monkeypatch
+):
+    asked, answer = Event(), Event()
+    out.hooks[:] = [lambda rows: asked.set(), lambda rows: answer.wait(30)]
+    monkeypatch.setattr(timing, "IDLE", 600)
+    with OutputRun(tmp_path, {"out": out}, clock=lambda: NOON) as run:
+        is_idle = run.outbox._workers["out"].is_idle
+        assert is_idle.wait(30)
+        run.send(make_rows([0]))
+        assert asked.wait(30)
+        monkeypatch.setattr(timing, "HEAD_START", 600)
+        run.send(make_rows([1]))
+        assert out.numbers() == []
+        answer.set()
+        assert is_idle.wait(30)
+        run.send(make_rows([2]))
+        assert out.numbers() == [0, 1, 2]
+
+
 def test_event_ids_differ_between_outputs_states_and_fresh_starts(tmp_path, out):
     for folder in "ab":
         with OutputRun(tmp_path / folder, {"out": out, "other": out}) as run:

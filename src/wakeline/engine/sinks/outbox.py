@@ -4,7 +4,7 @@ Invariants:
 
 - Rows are queued inside the step's transaction, so they exist exactly if the step counts.
 - Each output has a queue and a thread of its own. One that is slow or down holds up no other, and
-  never the engine.
+  the engine only for its head start.
 - A queue belongs to an output's name. Its rows are kept while there is no output of that name.
 - An alarm's start and its end are queued once each, in one transaction with the list of alarms that
   are on. So a restart neither repeats the start nor loses the end.
@@ -80,7 +80,7 @@ class Outbox:
             delivery = Delivery(queue.epoch, folder / "outputs" / queue.identity, correct_late)
             sink = Sink(output, queue, delivery, mask, clock)
             self._workers[name] = SinkWorker(sink, alarms, mask)
-        self._store = store
+        self._store, self._is_real_time = store, clock is not None
         self._fresh_starts: dict[str, FreshStart] = {}
         self._router: _AlarmRouter | None = None
         self._have_new_rows: set[str] = set()
@@ -141,8 +141,17 @@ class Outbox:
         """After each step: all rows up to `now` on the analytic's clock are committed."""
         for worker in self._workers.values():
             worker.now = now
+        started = []
         while self._have_new_rows:
-            self._workers[self._have_new_rows.pop()].wake.set()
+            worker = self._workers[self._have_new_rows.pop()]
+            if worker.is_idle.is_set():
+                worker.is_idle.clear()
+                started.append(worker)
+            worker.wake.set()
+        # Beside the next step they would wait for the interpreter and the file at each turn.
+        deadline = time.monotonic() + timing.HEAD_START
+        for worker in started if self._is_real_time else ():
+            worker.is_idle.wait(deadline - time.monotonic())
         self._watch()
 
     def take_resends(self) -> AbstractContextManager[Mapping[str, list[str]]]:

@@ -80,6 +80,8 @@ class SinkWorker(Thread):
         self.sink, self._alarms, self._mask = sink, alarms, mask
         self._speaker = SPEAKER.get()
         self.wake = Event()
+        # Set while it has nothing to send, and waits to be woken.
+        self.is_idle = Event()
         # All rows up to this time on the analytic's clock are in the queue.
         self.now: int | None = None
         # Why the last attempt failed.
@@ -149,7 +151,9 @@ class SinkWorker(Thread):
                 worked_at = time.monotonic()
             if is_idle:
                 is_at_rest = time.monotonic() - worked_at > timing.AT_REST
+                self.is_idle.set()
                 self.wake.wait(timing.AT_REST if is_at_rest else timing.IDLE)
+                self.is_idle.clear()
 
     def _attempt(self) -> bool:
         """Returns whether there is nothing more to do."""
