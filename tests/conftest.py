@@ -38,6 +38,14 @@ def each_kernel_has_one_signature():
     assert not several
 
 
+@pytest.fixture(autouse=bool(os.environ.get("WAKELINE_TEST_SHARDS")))
+def everything_on_shards(monkeypatch):
+    from tests.scale.nearby import Nearby, use_shards
+
+    losses = float(os.environ.get("WAKELINE_TEST_LOSSES", "0"))
+    use_shards(monkeypatch, Nearby(int(os.environ["WAKELINE_TEST_SHARDS"]), losses))
+
+
 @pytest.fixture
 def sign_ins(tmp_path, monkeypatch):
     """No token and no refusal is known from another test. Gives the folder of the refusals."""

@@ -1,4 +1,4 @@
-"""`wakeline run --cluster`: what goes to the workers, and what stays with the client."""
+"""An analytic with a `cluster`: what goes to the workers, and what stays on this machine."""
 
 import logging
 from collections import defaultdict
@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from wakeline.analytic.config.definition import Definition
 from wakeline.connectors.local_files import StagingFolder, writing
 from wakeline.core.columns import TRACK
 from wakeline.core.errors import RunError, under
@@ -16,27 +17,41 @@ from wakeline.core.location import Location
 from wakeline.core.schema import Schema
 from wakeline.core.spill import SCRATCH, scratch_folder
 from wakeline.engine.batch import Emit
+from wakeline.engine.cluster.actors import ActorCluster
 from wakeline.engine.cluster.tasks import ShuffleRun, recipe_of, write_outputs
 from wakeline.engine.cluster.workers import Workers
 from wakeline.engine.graph import Graph, stages_of, step_of
 from wakeline.engine.outcome import REJECTED, Counts
+from wakeline.engine.shards.hosts import Shards
 from wakeline.engine.sorting import SortedRun, merged
 from wakeline.plugin.inputs import Pieces, Table
-from wakeline.plugin.operators import GatherOperator, OnceOperator, TrackOperator
+from wakeline.plugin.operators import (
+    GatherOperator,
+    OnceOperator,
+    TrackOperator,
+)
 from wakeline.plugin.output import Output
+from wakeline.plugin.registry import package_of
 
 log = logging.getLogger(__name__)
 
 
 class DaskCluster:
+    """For a batch run."""
+
     def __init__(
-        self, address: str, outputs: Mapping[str, Output], folder: Path, stack: ExitStack
+        self,
+        address: str,
+        definition: Definition,
+        outputs: Mapping[str, Output],
+        folder: Path,
+        stack: ExitStack,
     ) -> None:
         """`folder` is shared with the workers, unless the environment names another.
 
         `stack` clears it, once the workers have been let go.
         """
-        require("distributed", "cluster", "--cluster")
+        _require_dask()
         # Those that a worker writes, and the rows that wait for them.
         self.outputs = {name: each for name, each in outputs.items() if each.written_by_worker}
         self._schemas: dict[str, Schema] = {}
@@ -49,7 +64,7 @@ class DaskCluster:
         self._workers = Workers(address)
         stack.callback(self._workers.close)
         self._threads = self._workers.count_threads()
-        self._workers.check_versions()
+        self._workers.check_versions(_plugins_of(definition))
         hint = f"Set {SCRATCH} to a folder that every machine has, under the same path."
         self._check_seen(shared.folder, parent, hint)
         for name, output in self.outputs.items():
@@ -103,6 +118,23 @@ class DaskCluster:
     def _check_seen(self, mark: Path, folder: Path, hint: str) -> None:
         if worker := self._workers.blind_to(mark):
             raise RunError(f"The worker {worker} does not see the folder '{folder}'.", hint=hint)
+
+
+def shards_on(address: str, definition: Definition, stack: ExitStack) -> Shards:
+    """For a live run. The scheduler need not be there yet."""
+    _require_dask()
+    modules = {type(tool).__module__ for tool in definition.steps.values()} - {"__main__"}
+    cluster = ActorCluster(address, _plugins_of(definition), sorted(modules))
+    stack.callback(cluster.close)
+    return Shards(cluster)
+
+
+def _require_dask() -> None:
+    require("distributed", "cluster", "A cluster")
+
+
+def _plugins_of(definition: Definition) -> list[str]:
+    return sorted({*filter(None, (package_of(type(each)) for each in definition.steps.values()))})
 
 
 def _needing_all_rows(graph: Graph) -> str | None:

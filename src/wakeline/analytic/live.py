@@ -28,6 +28,7 @@ from wakeline.engine.clock_steps import ClockKeeper, catch_up_with_clock
 from wakeline.engine.inflow import Inflow, Replays, Streams
 from wakeline.engine.live import STEP_TROUBLES, LiveLoop, Watcher
 from wakeline.engine.outcome import REJECTED, Outcome, require_good_rows
+from wakeline.engine.shards.hosts import CLUSTER_TROUBLES, Shards
 from wakeline.engine.sinks import ALARM_SCHEMA
 from wakeline.plugin.inputs import GeneratedFeed, Recording, Stream, Table
 from wakeline.store.state import StateStore, cursor_note, saved_clock
@@ -81,10 +82,11 @@ class LiveRun:
         clock: Callable[[], int] | None,
         watcher: Watcher | None,
         progress: Progress,
+        shards: Shards | None,
     ) -> None:
         definition = plan.definition
         self._plan, self._feeds, self._sinks, self._alarms = plan, feeds, sinks, alarms
-        self._progress = progress
+        self._progress, self.shards = progress, shards
         self._is_on_disk = state.database.path is not None and not feeds.history
         # Set it to have an idle run take a step at once.
         self.wake = Event()
@@ -103,7 +105,7 @@ class LiveRun:
         looked_at = {each.name for tool in definition.steps.values() for each in tool.references}
         plan.fence_ids = FenceIds(state, looked_at - definition.feeds.keys())
         fixed_outputs = dict.fromkeys(for_alarms, ALARM_SCHEMA)
-        self.loop = LiveLoop(plan.graph, self._inflow, sinks, state, fixed_outputs, watcher)
+        self.loop = LiveLoop(plan.graph, self._inflow, sinks, state, fixed_outputs, watcher, shards)
         self.loop.add_sources(plan.flowing_sources, plan.load_rejects(), again=False)
         self._keep_fields()
         now = self._inflow.wall_time if self.is_real_time else None
@@ -187,7 +189,7 @@ class LiveRun:
     def _quiet_s(self, idle_s: float) -> float:
         """For how long there is nothing to do, unless it is woken."""
         due = min(self.loop.next_due, self.refresher.next_edit())
-        if not self.is_real_time:
+        if not self.is_real_time or self.loop.waits_for_shards:
             return _POLL_S
         # A timer is put off for as long as its feed is down, and so may always be about to fire.
         due_s = max((due - self._inflow.wall_time()) / SECOND, _POLL_S)
@@ -231,13 +233,12 @@ class LiveRun:
             *refreshed,
         }
         for trouble, item in list(self._alarms.active):
-            if item not in known and trouble != "rows_stranded":
+            if item not in known and trouble not in ("rows_stranded", "worker_refused"):
                 self._alarms.end(trouble, item)
 
     def _do_periodic_tasks(self, system_clock: ClockKeeper | None) -> None:
-        if system_clock and (step := system_clock.review(self._alarms)):
-            if self.is_real_time:
-                self.loop.move_clock(step)
+        step = system_clock.review(self._alarms) if system_clock else 0
+        if system_clock and step and (not self.is_real_time or self.loop.move_clock(step)):
             system_clock.follow(step)
         troubles = self.loop.troubles
         for trouble, item in troubles.keys() - self._alarms.active.keys():
@@ -246,6 +247,7 @@ class LiveRun:
                 since = self.loop.too_late_since(item)
                 self._alarms.start(trouble, item, troubles[trouble, item], since)
         self._alarms.keep(STEP_TROUBLES, troubles)
+        self._alarms.keep(CLUSTER_TROUBLES, self.shards.troubles if self.shards else {})
         self._sinks.tend(self._resend)
         if self.loop.is_saved:
             self._adopt_sources()

@@ -66,11 +66,11 @@ def run(
 ) -> Counts:
     """Run an analytic, given as a YAML file or as the same in a mapping, and count its rows.
 
-    A batch analytic runs to its end, here or on the Dask scheduler at `cluster`. Its run time is
-    `at`, else now; later runs take no notice of a `rerun`. A live one runs until it is interrupted
-    or its feeds end, and listens on `host` and `port` for its `http` feeds. Both go on from the
-    state in the folder `state`, unless `fresh`. With `dry_run`, outputs only print and nothing is
-    saved. Raises `ConfigError` or `RunError`.
+    A batch analytic runs to its end. Its run time is `at`, else now; later runs take no notice of
+    a `rerun`. A live one runs until it is interrupted or its feeds end, and listens on `host` and
+    `port` for its `http` feeds. Both use the workers of the Dask scheduler at `cluster`, and go on
+    from the state in the folder `state`, unless `fresh`. With `dry_run`, outputs only print and
+    nothing is saved. Raises `ConfigError` or `RunError`.
     """
     given = Draft.from_disk(Path(analytic)) if isinstance(analytic, str | Path) else analytic
     kept_in = state_folder(given.file.path if isinstance(given, Draft) else Path("analytic"), state)
@@ -88,7 +88,10 @@ def run(
     definition = Definition(given, run_context=run_context)
     with ExitStack() as stack:
         reporter = stack.enter_context(reporting(definition))
-        _check_call(definition, {"port": port, "cluster": cluster, "at": at}, rerun=rerun)
+        _check_call(definition, {"port": port, "at": at}, rerun=rerun)
+        if cluster is not None:
+            definition.check_cluster(cluster, "Leave out --cluster.")
+        cluster = cluster or definition.cluster
         if dry_run:
             scratch = Path(stack.enter_context(TemporaryDirectory(prefix="wakeline-")))
             printers = {
@@ -99,7 +102,7 @@ def run(
         else:
             to = Destinations(definition, starting_outputs(definition), kept_in)
         if definition.is_live:
-            runner = _run_live(to, reporter, fresh=fresh, host=host, port=port)
+            runner = _run_live(to, reporter, cluster, fresh=fresh, host=host, port=port)
         elif definition.growing:
             runner = _run_incremental(to, reporter, kept_in, fresh=fresh)
         else:
@@ -136,7 +139,7 @@ def _run_batch(to: Destinations, reporter: Reporter, address: str | None, *, fre
             shared = to.definition.folder if to.is_dry_run else to.folder
             # A digest must see the rows of its files, so those are written here.
             unattached = {n: each for n, each in to.outputs.items() if n not in to.attached}
-            to = replace(to, cluster=DaskCluster(address, unattached, shared, stack))
+            to = replace(to, cluster=DaskCluster(address, to.definition, unattached, shared, stack))
         redone, failures = Counts(), []
         for redo in periods.redos(to.outputs, to.cluster):
             try:
@@ -216,7 +219,13 @@ def _run_incremental(to: Destinations, reporter: Reporter, kept_in: Path, *, fre
 
 
 def _run_live(
-    to: Destinations, reporter: Reporter, *, fresh: bool, host: str, port: int | None
+    to: Destinations,
+    reporter: Reporter,
+    cluster: str | None,
+    *,
+    fresh: bool,
+    host: str,
+    port: int | None,
 ) -> Runner:
     from wakeline.analytic.feeds import EmbeddedFeeds
     from wakeline.analytic.live import first_plan
@@ -228,7 +237,7 @@ def _run_live(
         plan, feeds = first_plan(to.definition, folder), EmbeddedFeeds(folder)
         system_clock = stack.enter_context(closing(ClockKeeper(folder)))
         runner = stack.enter_context(Runner(to, state, fresh=fresh, progress=reporter.progress))
-        live = runner.go_live(plan, feeds)
+        live = runner.go_live(plan, feeds, cluster=cluster)
         if live.had_ended:
             reporter.say("Every feed had already ended. Run with --fresh to start again.")
         with stop_on_signal() as stop:
@@ -261,6 +270,7 @@ def _status(
         "feeds": dict(feeds.health),
         "outputs": runner.sinks.health,
         "alarms": list(alarms),
+        **({"shards": [each._asdict() for each in live.shards.health]} if live.shards else {}),
     }
 
 
@@ -287,14 +297,9 @@ def _note_schedule(definition: Definition, folder: Path) -> None:
 def _check_call(definition: Definition, given: Mapping[str, object], *, rerun: bool) -> None:
     refusals = {"port": "A batch analytic listens on no port."}
     if definition.is_live:
-        refusals = {
-            "cluster": "Only a batch analytic runs on a cluster.",
-            "at": "Only a batch analytic has a run time.",
-        }
-    elif definition.growing:
-        refusals["cluster"] = "With `new_rows_only`, the state of tracks stays on this machine."
-        if rerun:
-            refusals["at"] = "With `new_rows_only` each row is read once, so no run is repeated."
+        refusals = {"at": "Only a batch analytic has a run time."}
+    elif definition.growing and rerun:
+        refusals["at"] = "With `new_rows_only` each row is read once, so no run is repeated."
     for option, message in refusals.items():
         if given[option] is not None:
             raise ConfigError(message, hint=f"Leave out --{option}.")

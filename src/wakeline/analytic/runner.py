@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from wakeline.analytic.feeds import LiveFeeds
     from wakeline.analytic.live import LiveRun
     from wakeline.engine.live import Watcher
+    from wakeline.engine.shards.hosts import Shards
     from wakeline.store.state import StateStore
 
 
@@ -114,10 +115,12 @@ class Runner:
         *,
         clock: Callable[[], int] | None = None,
         watcher: "Watcher | None" = None,
+        cluster: "str | Shards | None" = None,
     ) -> "LiveRun":
         """Restore the state and subscribe to the feeds, which the runner will close.
 
-        `clock` stands in for the wall clock. No feed takes a row before `LiveRun.start`.
+        `clock` stands in for the wall clock. `cluster` is a scheduler's address. No feed takes
+        a row before `LiveRun.start`.
         """
         from wakeline.analytic.live import LiveRun
 
@@ -125,8 +128,20 @@ class Runner:
         # Before the sinks, so that nothing more is acknowledged while those drain.
         self._stack.callback(feeds.close)
         self._resume(plan, self._state, feeds_are_shared=feeds.is_shared)
+        if isinstance(cluster, str):
+            from wakeline.analytic.cluster import shards_on
+
+            cluster = shards_on(cluster, plan.definition, self._stack)
         self._live = LiveRun(
-            plan, feeds, self.sinks, self._state, self.alarms, clock, watcher, self._progress
+            plan,
+            feeds,
+            self.sinks,
+            self._state,
+            self.alarms,
+            clock,
+            watcher,
+            self._progress,
+            cluster,
         )
         self._stack.callback(self._live.close)
         return self._live

@@ -46,7 +46,7 @@ def run_command(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen here.")] = "127.0.0.1",
     cluster: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Run a batch analytic on this Dask scheduler."),
+        typer.Option(metavar="ADDRESS", help="Use the workers of this Dask scheduler."),
     ] = None,
     at: Annotated[
         str | None,

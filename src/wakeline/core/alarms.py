@@ -14,6 +14,8 @@ Trouble = Literal[
     "analytic_down",
     "run_failed",
     "feed_down",
+    "cluster_down",
+    "worker_refused",
     "key_field_gone",
     "field_missing",
     "field_unfit",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from wakeline.core.errors import CURRENT_KEY
+from wakeline.core.errors import CURRENT_KEY, under
 
 # Inside `restating`, where whoever keeps warnings for a status puts them meanwhile.
 RESTATED: ContextVar[list[str] | None] = ContextVar("restated", default=None)
@@ -14,6 +14,15 @@ RESTATED: ContextVar[list[str] | None] = ContextVar("restated", default=None)
 ON_RESTATED: list[Callable[[str, list[str]], None]] = []
 # The analytic for which the server is working.
 SPEAKER = ContextVar("speaker", default="")
+
+# What another process has logged: the setting that it was about, its level and its text.
+Said = list[tuple[tuple[str | int, ...], int, str]]
+
+
+def say_again(said: Said) -> None:
+    for key, level, text in said:
+        with under(*key):
+            logging.getLogger("wakeline").log(level, "%s", text)
 
 
 @contextmanager

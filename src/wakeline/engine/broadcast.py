@@ -199,11 +199,32 @@ def _in_order(new: pl.DataFrame, before: pl.DataFrame, expiry: pl.Expr, now: int
     return pl.concat([new, ends.sort(ID)]).sort(NOW, ORDER, maintain_order=True)
 
 
-def in_previews(
+def among_changes(
+    rows: pl.DataFrame,
+    changed: Sequence[tuple[BroadcastRunner, pl.DataFrame]],
+    now: int,
+    work: Work,
+    retest: Retest | None,
+    *,
+    is_numbered: bool = False,
+) -> pl.DataFrame:
+    """The results of rows that meet these changes.
+
+    With `is_numbered`, ORDER counts the changes and all rows, of which these are only some.
+    """
+    if not changed:
+        return work(rows, now)
+    if retest:
+        return pl.concat(_one_at_a_time(rows, changed, now, work, retest, is_numbered=is_numbered))
+    ((runner, changes),) = changed
+    return pl.concat(_in_previews(rows, changes, now, runner, work))
+
+
+def _in_previews(
     rows: pl.DataFrame, changes: pl.DataFrame, now: int, runner: BroadcastRunner, work: Work
 ) -> Iterator[pl.DataFrame]:
     """For an operator that only looks: it sees many changes at once, each row as of its turn."""
-    as_of, state = _changes_before(rows, changes), runner.broadcast.state
+    as_of, state = changes_before(rows, changes), runner.broadcast.state
     start, done, wanted = 0, 0, runner.broadcast.changes_a_turn
     while start < changes.height:
         # About one version of each id a turn, so that a row meets few that are not its own.
@@ -220,20 +241,20 @@ def in_previews(
     yield work(rows.clear(), now)
 
 
-def one_at_a_time(
+def _one_at_a_time(
     rows: pl.DataFrame,
     changed: Sequence[tuple[BroadcastRunner, pl.DataFrame]],
     now: int,
     work: Work,
     retest: Retest,
+    *,
+    is_numbered: bool,
 ) -> Iterator[pl.DataFrame]:
     """For an operator that retests its tracks. Ids that arrive together change together."""
-    every = pl.concat(
-        changes.select(NOW, ORDER, ID, runner=number).with_row_index("change")
-        for number, (_, changes) in enumerate(changed)
-    ).sort(NOW, ORDER, maintain_order=True)
-    rows_before = np.searchsorted(_changes_before(rows, every), np.arange(every.height), "right")
-    turns = every.with_columns(rows=pl.Series(rows_before)).with_columns(
+    every = in_turn([changes for _, changes in changed])
+    rows_before = np.searchsorted(changes_before(rows, every), np.arange(every.height), "right")
+    all_before = ints(every[ORDER]) - np.arange(every.height) if is_numbered else rows_before
+    turns = every.with_columns(rows=pl.Series(all_before)).with_columns(
         version=pl.col(ID).cum_count().over(NOW, "rows", "runner", ID)
     )
     together = turns.select(pl.struct(NOW, "rows", "version").rle_id()).to_series()
@@ -253,7 +274,15 @@ def one_at_a_time(
     yield work(rows[done:], now)
 
 
-def _changes_before(rows: pl.DataFrame, changes: pl.DataFrame) -> Ints:
+def in_turn(changed: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The NOW, ORDER and ID of each "change" of each "runner", in order."""
+    return pl.concat(
+        changes.select(NOW, ORDER, ID, runner=number).with_row_index("change")
+        for number, changes in enumerate(changed)
+    ).sort(NOW, ORDER, maintain_order=True)
+
+
+def changes_before(rows: pl.DataFrame, changes: pl.DataFrame) -> Ints:
     """For each row, how many changes came before it. A row's own change comes before it."""
     stamps = (
         (each if _is_in_turn(each) else each[NOW, ORDER].sort(NOW, ORDER))[name]

@@ -35,7 +35,6 @@ from wakeline.core.errors import ConfigError
 from wakeline.engine.corrections.journal import rename_in_journal
 from wakeline.engine.flow import Flow
 from wakeline.engine.holding import HELD, HoldRunner
-from wakeline.engine.keyed.deques import RECORDS
 from wakeline.engine.once import OnceRunner
 from wakeline.engine.saved_steps import (
     COMMITTED,
@@ -47,6 +46,7 @@ from wakeline.engine.saved_steps import (
     renamed_state,
     renames_between,
 )
+from wakeline.engine.saved_tables import Encoded, cost_of, encoded
 from wakeline.engine.windows import WindowRunner
 from wakeline.plugin.track_events import DUE
 from wakeline.store.packed import PackedTable
@@ -66,8 +66,6 @@ log = logging.getLogger(__name__)
 # After the name of a step's state: the fences that its tracks were last tested against.
 _FENCES = " fences"
 
-# What one more frame costs to keep and to read, in rows.
-_ROWS_A_TABLE = 50
 # Small state is not worth rewriting at every other step.
 _SLACK_ROWS = 4_000
 _ROWS_RESTORED_AT_ONCE = 20_000
@@ -93,7 +91,7 @@ class _Incremental(Protocol):
     def rewrite(self, start: int, fewest: int) -> int | None:
         """Count some more rows as unsaved. Returns where to go on, or None after the last."""
 
-    def unsaved(self) -> Iterator[pl.DataFrame | PackedTable]: ...
+    def unsaved(self) -> Iterator[pl.DataFrame | PackedTable | Encoded]: ...
 
     def committed(self) -> None: ...
 
@@ -197,9 +195,9 @@ class Checkpointer:
         is_rewriting = disk.obsolete is not None
         reached = state.rewrite(disk.reached, _FEWEST_REWRITTEN) if is_rewriting else None
         rows = disk.rows
-        for frame in state.unsaved():
-            store.add_state(name, frame)
-            rows += _cost_of(frame)
+        for table in map(encoded, state.unsaved()):
+            store.add_blobs(name, table.blobs)
+            rows += table.cost
         if reached is not None:
             return replace(disk, rows=rows, reached=reached)
         return _Compaction(rows, garbage=disk.obsolete or disk.garbage)
@@ -215,16 +213,9 @@ class Checkpointer:
                 yield pl.concat(reversed(waiting))
                 waiting = []
             waiting.append(frame)
-            rows += _cost_of(frame)
+            rows += cost_of(frame)
         self._compactions[name] = _Compaction(rows)
         yield pl.concat(reversed(waiting))
-
-
-def _cost_of(table: pl.DataFrame | PackedTable) -> int:
-    """In rows. Each record of a deque counts as one, as it does in the size of its state."""
-    lists = (table.columns if isinstance(table, PackedTable) else table.to_dict()).get(RECORDS)
-    records = int(lists.list.len().sum()) if isinstance(lists, pl.Series) else 0
-    return table.height + records + _ROWS_A_TABLE
 
 
 def refuse_losing(held: Iterable[str]) -> None:

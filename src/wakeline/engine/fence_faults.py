@@ -14,7 +14,6 @@ from wakeline.core.alarms import Troubles
 from wakeline.core.columns import ID, RADIUS, SHAPE, X, Y
 from wakeline.core.errors import under
 from wakeline.engine.flow import Flow
-from wakeline.plugin.operators import TrackOperator
 
 log = logging.getLogger(__name__)
 
@@ -131,12 +130,7 @@ class FenceWatch:
         self._uses = list(_uses_in(flow))
         for use in self._uses:
             use.recent.extend(recent.get((use.step, use.name), ()))
-        self._faults = {
-            name: operator.fence_fault
-            for name, step in flow.graph.steps.items()
-            for operator in step.operators
-            if isinstance(operator, TrackOperator) and operator.fence_fault
-        }
+        self._faults = {name: each.fence_fault for name, each in flow.keyed_runners.items()}
 
     def see(self, passed: Mapping[str, pl.DataFrame]) -> None:
         for use in self._uses:
@@ -151,7 +145,7 @@ class FenceWatch:
         for use in self._uses:
             with under("steps", use.step):
                 _look_at(use)
-        causes = [(step, fault()) for step, fault in self._faults.items()]
+        causes = [(name.partition("/")[0], fault()) for name, fault in self._faults.items()]
         causes += ((use.step, use.unusable or use.swapped) for use in self._uses)
         return {("fences_unusable", step): cause for step, cause in causes if cause}
 

@@ -13,7 +13,7 @@ import logging
 from collections.abc import Collection, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -25,7 +25,7 @@ from wakeline.core.frames import repeated, series_of, with_series, without
 from wakeline.core.rejects import all_rejects, no_rejects, reject
 from wakeline.core.schema import Schema, conform
 from wakeline.core.units import NEVER
-from wakeline.engine.broadcast import BroadcastRunner, in_previews, one_at_a_time
+from wakeline.engine.broadcast import BroadcastRunner, among_changes
 from wakeline.engine.graph import Graph, Node, step_of
 from wakeline.engine.holding import HoldRunner
 from wakeline.engine.keyed.runner import Ceilings, KeyedRunner, StepClock
@@ -48,6 +48,9 @@ from wakeline.engine.results import (
 )
 from wakeline.engine.saved_steps import renamed_state
 from wakeline.engine.segments import Segment, segments_of
+from wakeline.engine.shards.hosts import Shards
+from wakeline.engine.shards.runner import ShardedRunner
+from wakeline.engine.shards.shard import Recipe
 from wakeline.engine.windows import WindowRunner
 from wakeline.plugin.operators import (
     Broadcast,
@@ -115,17 +118,20 @@ class Flow:
         *,
         is_live: bool = False,
         segment: Segment | None = None,
+        shards: Shards | None = None,
     ) -> None:
         """A durable flow has a database, last committed at `now` and after `rows_taken` rows.
 
         A live flow holds rows back where a step says so, and goes on however many rows crash a
         step. In any other, nothing waits, and a broken step fails the run.
 
-        Given a `segment` of the graph, it runs only that, for a replay.
+        Given a `segment` of the graph, it runs only that, for a replay. Given `shards`, its
+        tracks are on those.
         """
         self.graph, self._database, self.is_live = graph, database, is_live
+        self._shards = shards
         # Each by the name of its saved state: the step, a slash and a label.
-        self.keyed_runners: dict[str, KeyedRunner] = {}
+        self.keyed_runners: dict[str, KeyedRunner | ShardedRunner] = {}
         self.broadcast_runners: dict[str, BroadcastRunner] = {}
         self.holders: dict[str, HoldRunner] = {}
         self.once_runners: dict[str, OnceRunner] = {}
@@ -141,6 +147,11 @@ class Flow:
         for node in segment.nodes if segment else graph.nodes:
             with under("steps", node.step):
                 self._nodes.append(replace(node, operator=self._prepare(node, now)))
+
+    @property
+    def own_runners(self) -> dict[str, KeyedRunner]:
+        """The keyed runners that are in this process, as all of a replay's are."""
+        return {n: each for n, each in self.keyed_runners.items() if isinstance(each, KeyedRunner)}
 
     @property
     def troubles(self) -> Troubles:
@@ -287,21 +298,8 @@ class Flow:
         match operator:
             case RowOperator() if is_corrected:
                 operator = identifying_rows(operator)
-            case TrackOperator(label=label):
-                if is_corrected:
-                    operator = identifying_events(operator)
-                name, grace = f"{step}/{label}", self.graph.steps[step].grace
-                self.keyed_runners[name] = KeyedRunner(
-                    name,
-                    operator,
-                    schema,
-                    is_durable=is_durable,
-                    grace=grace,
-                    lag=self.lag_of(step),
-                    is_corrected=is_corrected,
-                )
-                if earlier := self.graph.earlier_names:
-                    self.keyed_runners[name].name_tracks_after(renamed_state(name, earlier))
+            case TrackOperator() if is_corrected:
+                operator = identifying_events(operator)
             case HoldOperator() if database and self.is_live:
                 # Corrections that are held stay corrections, whatever an edit does meanwhile.
                 operator = replace(operator, schema=operator.schema.with_columns(_CORRECTABLE))
@@ -333,7 +331,31 @@ class Flow:
                 self._keep_in_step(
                     step, broadcast, HeldRows(database, f"{step}/{broadcast.origin}"), now
                 )
+        if isinstance(operator, TrackOperator):
+            self.keyed_runners[f"{step}/{operator.label}"] = self._keyed_runner(node, operator)
         return operator
+
+    def _keyed_runner(self, node: Node, operator: TrackOperator) -> KeyedRunner | ShardedRunner:
+        step, graph = node.step, self.graph
+        name, schema = f"{step}/{operator.label}", graph.schema_at(node.inputs[0])
+        grace, lag = graph.steps[step].grace, self.lag_of(step)
+        is_durable, is_corrected = self._database is not None, node.point in self._segment_of
+        if self._shards:
+            recipe = Recipe(*graph.built[step], operator.label, schema, grace, lag, is_corrected)
+            looked_at = [self.broadcast_runners[f"{step}/{e.label}"] for e in operator.broadcasts]
+            return ShardedRunner(name, operator, recipe, looked_at, self._shards)
+        runner = KeyedRunner(
+            name,
+            operator,
+            schema,
+            is_durable=is_durable,
+            grace=grace,
+            lag=lag,
+            is_corrected=is_corrected,
+        )
+        if graph.earlier_names:
+            runner.name_tracks_after(renamed_state(name, graph.earlier_names))
+        return runner
 
     def _keep_in_step(self, step: str, broadcast: Broadcast, store: HeldRows, now: int) -> None:
         """Rows that were held back must meet the fences of their own time, so those wait too."""
@@ -406,25 +428,32 @@ class Flow:
                 if not self.segment and operator.last_warning and (why := operator.last_warning()):
                     log.warning("%s", why)
 
-        def work(rows: pl.DataFrame, now: int) -> pl.DataFrame:
-            if isinstance(operator, TrackOperator):
-                name = f"{step}/{operator.label}"
-                clock = StepClock(now, batch.downtime_of(name), last, batch.arrivals.ceilings)
-                return self.keyed_runners[name].step(rows, clock, batch.outcome)
-            passed, rejects = apply_isolating(operator, rows, gives_up=not self.is_live)
-            batch.outcome.set_aside(step_of(step), rejects)
-            self._failures.note(step_of(step), id(operator), rows.height, rejects)
-            return passed
-
         changing = [self._changes(step, each, now, batch) for each in operator.broadcasts]
         changing = [(runner, changes) for runner, changes in changing if changes.height]
-        if not changing:
-            return work(rows, now)
-        if isinstance(operator, TrackOperator) and RETEST in operator.wants:
-            retest = self.keyed_runners[f"{step}/{operator.label}"].retest
-            return pl.concat(one_at_a_time(rows, changing, now, work, retest))
-        ((runner, changes),) = changing
-        return pl.concat(in_previews(rows, changes, now, runner, work))
+        if isinstance(operator, RowOperator):
+            apply = partial(self._apply, step_of(step), operator, batch.outcome)
+            return among_changes(rows, changing, now, lambda rows, _: apply(rows), None)
+
+        name = f"{step}/{operator.label}"
+        runner, downtime = self.keyed_runners[name], batch.downtime_of(name)
+        clock = partial(StepClock, downtime=downtime, last=last, ceilings=batch.arrivals.ceilings)
+        if isinstance(runner, ShardedRunner):
+            return runner.step(rows, changing, clock(now), batch.outcome)
+        return among_changes(
+            rows,
+            changing,
+            now,
+            lambda rows, now: runner.step(rows, clock(now), batch.outcome),
+            runner.retest if RETEST in operator.wants else None,
+        )
+
+    def _apply(
+        self, step: str, operator: RowOperator, outcome: Outcome, rows: pl.DataFrame
+    ) -> pl.DataFrame:
+        passed, rejects = apply_isolating(operator, rows, gives_up=not self.is_live)
+        outcome.set_aside(step, rejects)
+        self._failures.note(step, id(operator), rows.height, rejects)
+        return passed
 
     def _changes(
         self, step: str, broadcast: Broadcast, now: int, batch: "_Batch"

@@ -8,13 +8,16 @@
 - The graph is built again from the last commit when a feed's fields or a source have changed.
 - Corrections get a slice of work before each batch, while all is committed. One that is finished
   replaces its tracks' state and leaves with that batch, in the same commit.
+- If a shard is lost, all goes back to the last commit, and the batch in hand is worked again once
+  there are shards. To the analytic's clock that is a slow batch, and no downtime.
 """
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import polars as pl
 
@@ -35,6 +38,7 @@ from wakeline.engine.open_tables import OpenTables
 from wakeline.engine.outages import EVERY_FEED, Outages
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
 from wakeline.engine.schema_drift import MakeGraph, SchemaDrift
+from wakeline.engine.shards.hosts import ShardLostError, Shards
 from wakeline.engine.timeline import BEGINNING, in_time_order
 from wakeline.plugin.inputs import Table
 from wakeline.store.state import StateStore, saved_clock
@@ -78,6 +82,18 @@ class Watcher(Protocol):
         """Once that is on disk."""
 
 
+class _InHand(NamedTuple):
+    """A batch that has left the logs, and how the loop stood before it."""
+
+    arrivals: Arrivals
+    rejects: list[pl.DataFrame]
+    at_once: bool
+    now: int
+    outages: dict[str, Any]
+    rows_taken: int
+    sources: dict[str, Table]
+
+
 class LiveLoop:
     def __init__(
         self,
@@ -87,11 +103,15 @@ class LiveLoop:
         store: StateStore,
         fixed_outputs: Mapping[str, Schema] | None = None,
         watcher: Watcher | None = None,
+        shards: Shards | None = None,
     ) -> None:
         """`make_graph` is given the feeds whose schemas are known. `fixed_outputs` has the
         outputs that are no part of a graph."""
         self._fixed_outputs = {REJECTED: REJECTED_SCHEMA, **(fixed_outputs or {})}
-        self._watcher = watcher
+        self._watcher, self._shards = watcher, shards
+        # Whether the state in memory is of no use, since a shard was lost or there was none.
+        self.waits_for_shards = False
+        self._in_hand: _InHand | None = None
         self.counts, self._saved_counts = Counts(), _SavedCounts(store)
         self._make_graph, self._inflow = make_graph, inflow
         self._outlet, self._store = outlet, store
@@ -114,7 +134,10 @@ class LiveLoop:
         self._rows_taken: int = clock.get("rows", 0)
         self._corrector = Corrector(store)
         self._checkpointer: Checkpointer
-        self._build(None)
+        if shards:
+            shards.move()
+        with self._minding_shards():
+            self._build(None)
         if inflow.is_real_time:
             keep_pauses_short()
 
@@ -139,7 +162,7 @@ class LiveLoop:
 
     @property
     def is_saved(self) -> bool:
-        return self._uncommitted is None
+        return self._uncommitted is None and not self.waits_for_shards
 
     @property
     def has_ended(self) -> bool:
@@ -176,7 +199,10 @@ class LiveLoop:
 
     def add_sources(self, tables: Mapping[str, Table], set_aside: Outcome, *, again: bool) -> None:
         """A source's rows go through once in the life of the state, and `again` when refreshed."""
-        self._sources |= {n: table for n, table in tables.items() if again or n not in self._sent}
+        for name, table in tables.items():
+            if again or name not in self._sent:
+                self._sources[name] = table
+                self.counts.add_read(table)
         self._outcome.rejects += self._saved_counts.new_rejects(set_aside)
 
     def step(self, at_most: int = NEVER) -> bool:
@@ -185,14 +211,19 @@ class LiveLoop:
         Returns whether it is worth another step at once. After a DiskFullError, the next call
         tries the same commit again.
         """
+        with self._minding_shards():
+            return self._step(at_most)
+        return bool(self._shards and self._shards.can_move)
+
+    def _step(self, at_most: int) -> bool:
         if self._uncommitted:
             self._commit(self._uncommitted)
             return True
+        if self._shards and (self.waits_for_shards or self._shards.must_move):
+            return self._move_shards(self._shards)
         outcome, self._outcome = self._outcome, Outcome()
         until, wall = self._horizon()
         arrivals = self._inflow.take(min(until, at_most), outcome, self.counts)
-        if self._inflow.schemas != self._schemas:
-            self.rebuild()
         had_rows = self._take(arrivals, outcome, at_once=self._inflow.ended)
         if had_rows and self._has_caught_up(wall):
             return False
@@ -202,10 +233,16 @@ class LiveLoop:
         """Make the corrections that wait, with no more rows taken."""
         deadline = time.monotonic() + _SETTLING_S
         while self._corrector.is_waiting and self.is_saved and time.monotonic() < deadline:
-            self._take(Arrivals(self.now, {}), Outcome(), at_once=True)
+            with self._minding_shards():
+                self._take(Arrivals(self.now, {}), Outcome(), at_once=True)
 
     def _take(self, arrivals: Arrivals, outcome: Outcome, *, at_once: bool) -> bool:
         """One batch. Returns whether it had rows."""
+        if self._shards:
+            before = self.now, self._outages.saved_at(self.now), self._rows_taken, self._sources
+            self._in_hand = _InHand(arrivals, [*outcome.rejects], at_once, *before)
+        if self._inflow.schemas != self._schemas:
+            self._build(self._checkpointer)
         corrections = self._corrector.work(self.now, outcome, at_once=at_once)
         self._pass_time(arrivals.now)
         fed = {name: self._drift.rows(name, rows) for name, rows in arrivals.rows.items()}
@@ -229,17 +266,21 @@ class LiveLoop:
         ):
             self._commit(outcome)
         else:
+            self._in_hand = None
             self._outlet.deliver(self.now)
         return bool(arrivals.rows)
 
     def save_clock(self) -> None:
         """So that the time until now counts as silence."""
-        if self.now != BEGINNING:
-            self._commit(self._uncommitted or Outcome())
+        if self.now != BEGINNING and not self.waits_for_shards:
+            with self._minding_shards():
+                self._commit(self._uncommitted or Outcome())
 
-    def move_clock(self, step: int) -> None:
-        """Just before the process's clock takes this step."""
+    def move_clock(self, step: int) -> bool:
+        """Just before the process's clock takes this step. Returns whether it may."""
         self.save_clock()
+        if self.waits_for_shards:
+            return False
         move_state(self._store, step, offset() + step)
         clock = saved_clock(self._store)
         self.now, self._outages = clock.get("now", BEGINNING), Outages(clock)
@@ -247,17 +288,55 @@ class LiveLoop:
         self._inflow.take_up(self._store)
         self._saved_counts.too_late.reload()
         self._corrector = Corrector(self._store)
-        self._build(None)
+        with self._minding_shards():
+            self._build(None)
+        return True
 
     def rebuild(self) -> None:
         """Start from the last commit, with the sources and the feeds' fields as they are now."""
-        self._build(self._checkpointer if self.is_saved else None)
+        with self._minding_shards():
+            self._build(self._checkpointer if self.is_saved else None)
+
+    @contextmanager
+    def _minding_shards(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardLostError:
+            self.waits_for_shards, self._uncommitted = True, None
+            if batch := self._in_hand:
+                self.now, self._outages = batch.now, Outages.of(batch.outages, batch.now)
+                self._rows_taken, self._sources = batch.rows_taken, batch.sources
+            # Alarms, and rows that are queued, still leave.
+            self._open_outputs()
+
+    def _move_shards(self, shards: Shards) -> bool:
+        """Restore the last commit on the hosts that there are. Returns whether there are any."""
+        self.waits_for_shards, batch = True, self._in_hand
+        if not shards.can_move and self._flow.keyed_runners:
+            self._outlet.deliver(self.now)
+            return False
+        self._corrector, self._open_tables = Corrector(self._store), OpenTables(self._store)
+        shards.move()
+        self._build(None)
+        self.waits_for_shards = False
+        if batch:
+            self._take(batch.arrivals, Outcome(rejects=[*batch.rejects]), at_once=batch.at_once)
+        return True
 
     def _build(self, last: Checkpointer | None) -> None:
         before, self._schemas = self._schemas, self._inflow.schemas
         graph = self._drift.graph(self._make_graph, self._schemas, before)
         self._has_new_notes = True
-        self._flow = Flow(graph, self._store.database, self.now, self._rows_taken, is_live=True)
+        if self._shards:
+            self._shards.begin(graph)
+        self._flow = Flow(
+            graph,
+            self._store.database,
+            self.now,
+            self._rows_taken,
+            is_live=True,
+            shards=self._shards,
+        )
         self._checkpointer = Checkpointer(
             self._flow, self._store, self.now, self._outages.downtime, last
         )
@@ -265,6 +344,12 @@ class LiveLoop:
         self._corrector.begin(self._flow, self.now, self._outages)
         self._fences.follow(self._flow)
         self._open_tables.follow(self._flow, self.now)
+        if self._shards:
+            self._shards.settle()
+        self._open_outputs()
+
+    def _open_outputs(self) -> None:
+        graph = self._flow.graph
         schemas = {output: graph.schemas[name] for output, name in graph.outputs.items()}
         self._outlet.open(schemas | self._fixed_outputs)
 
@@ -322,6 +407,9 @@ class LiveLoop:
             self._uncommitted = outcome
             raise
         self._uncommitted, self._committed_at, self._has_new_notes = None, self._pulse(), False
+        self._in_hand = None
+        if self._shards:
+            self._shards.note_batch()
         self._checkpointer.committed()  # 6
         self._corrector.committed()
         self._open_tables.committed()
@@ -341,8 +429,6 @@ class LiveLoop:
         now = min((rows[NOW][0] for rows in fed.values() if rows.height), default=self.now)
         sources, self._sources = self._sources, {}
         self._sent, self._has_new_notes = self._sent | sources.keys(), True
-        for table in sources.values():
-            self.counts.add_read(table)
         stamps = [pl.lit(now, pl.Int64).alias(name) for name in (RECEIVED, NOW)]
         return {n: in_time_order(table.rows).with_columns(stamps) for n, table in sources.items()}
 

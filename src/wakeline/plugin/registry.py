@@ -127,6 +127,12 @@ def kinds(section: Section) -> list[str]:
     return [*CATALOG[section], *(model.kind for model in usable if model)]
 
 
+def package_of(model: type[Component]) -> str | None:
+    """The installed package that a plugin's component comes in."""
+    named = _plugins_named(model.kind) if model.kind in _entry_points() else []
+    return next((each.package for each in named if each.model is model), None)
+
+
 def broken_plugins() -> list[Plugin]:
     """It loads every plugin."""
     return [each for each in _plugins() if each.cause]

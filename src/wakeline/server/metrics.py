@@ -28,6 +28,10 @@ _HELP = {
     "analytic_rows_total": "What became of an analytic's rows.",
     "step_rows_total": "Rows that an input or step has passed on.",
     "step_lag_seconds": "How long after their receipt rows left a step.",
+    "shard_tracks": "Tracks on a shard, in the step that has most.",
+    "shard_rows_total": "Rows that a shard has been sent, once for each step that follows tracks.",
+    "shard_busy_seconds_total": "How long a shard has worked.",
+    "shard_memory_bytes": "The memory of a shard's worker.",
     "output_rows_total": "Rows that an output was given.",
     "output_queued_rows": "Rows that wait to be delivered.",
     "output_refused_rows": "Rows that were refused for good.",
@@ -102,6 +106,12 @@ def _of_item(status: ItemStatus) -> Iterator[Sample]:
     for name, step in status.steps.items():
         yield "step_rows_total", {**analytic, "step": name}, step.rows
         yield "step_lag_seconds", {**analytic, "step": name}, step.lag_s
+    for number, shard in enumerate(status.shards):
+        labels = {**analytic, "shard": str(number), "worker": shard.worker}
+        yield "shard_tracks", labels, shard.tracks
+        yield "shard_rows_total", labels, shard.rows
+        yield "shard_busy_seconds_total", labels, shard.busy_s
+        yield "shard_memory_bytes", labels, shard.memory_bytes
     for name, output in status.outputs.items():
         labels = {**analytic, "output": name}
         yield "output_rows_total", labels, output.rows

@@ -6,7 +6,7 @@ written when.
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +93,9 @@ class StateStore(Notes):
         return pl.concat(reversed(parts)) if parts else None
 
     def add_state(self, name: str, table: pl.DataFrame | PackedTable) -> None:
-        blobs = table.blobs() if isinstance(table, PackedTable) else [b for _, b in to_blobs(table)]
+        self.add_blobs(name, blobs_of(table))
+
+    def add_blobs(self, name: str, blobs: Iterable[bytes]) -> None:
         for blob in blobs:
             self.database.run("INSERT INTO state (name, arrow) VALUES (?, ?)", name, blob)
 
@@ -160,6 +162,10 @@ def cursor_note(feed: str) -> str:
 def saved_cursors(state: Notes) -> dict[str, JsonValue]:
     """By feed."""
     return state.notes_under(cursor_note(""))
+
+
+def blobs_of(table: pl.DataFrame | PackedTable) -> list[bytes]:
+    return table.blobs() if isinstance(table, PackedTable) else [b for _, b in to_blobs(table)]
 
 
 def saved_tables(database: Database, name: str) -> Iterator[pl.DataFrame]:

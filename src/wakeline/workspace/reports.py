@@ -102,6 +102,7 @@ def _add_worker(status: ItemStatus, deployment: Deployment) -> None:
         status.warnings += worker.warnings
     if live and (progress := live.progress):
         status.counts, status.steps = progress.counts, progress.steps
+        status.shards = progress.shards
         status.outputs = progress.outputs | status.outputs
         if (now := live.vitals.now or progress.now) is not None:
             behind_s = (wall_time() - now) / SECOND

@@ -113,6 +113,19 @@ class OutputStatus(Report):
         return cls(rows=rows, rate=rate, queued=queued, refused=refused, cause=cause)
 
 
+class ShardStatus(Report):
+    """One worker's part of the tracks. Its counts are since tracks last moved."""
+
+    worker: str
+    tracks: int
+    """In the step that has most."""
+    rows: int
+    """A row counts once for each step that follows its track."""
+    busy_s: float
+    memory_bytes: int
+    """Of the worker's whole process."""
+
+
 class CountsStatus(Report):
     read: int = 0
     rejected: int = 0
@@ -158,6 +171,8 @@ class ItemStatus(Report):
     counts: CountsStatus | None = None
     steps: dict[str, StepStatus] = {}
     outputs: dict[str, OutputStatus] = {}
+    shards: list[ShardStatus] = []
+    """Of a live analytic with a `cluster`. There are none while its rows wait for workers."""
     expired_on_arrival: dict[str, int] = {}
     """By layer that it writes, the rows that were already older than `retain` when they came."""
     next_run: datetime | None = None

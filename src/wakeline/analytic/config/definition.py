@@ -31,6 +31,7 @@ from wakeline.plugin.tool import Tool
 SharedInputs = Mapping[Kind, Mapping[str, YamlFile | ConfigError]]
 
 _NAME = re.compile(r"\w[\w .-]*")
+_SCHEDULER = re.compile(r"(\w+://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}(/\S*)?")
 # What takes the place of an item whose secrets are not set, and the settings that it keeps.
 _OFFLINE_ITEMS = {
     "feeds": ("http", tuple(Feed.model_fields)),
@@ -76,6 +77,7 @@ class _Sections(Options):
     start: Literal["latest", "last_known", "earliest"] | None = None
     correct_late: Duration = quantity("24 h")
     schedule: Any = None
+    cluster: str | None = None
     aliases: dict[str, str] | None = None
     feeds: dict[str, Any] | None = None
     sources: dict[str, Any] | None = None
@@ -135,6 +137,10 @@ class Definition:
             self.aliases = sections.aliases or {}
             self._borrow(draft.shared_inputs if draft else {})
             self._check_times()
+            with under("cluster"):
+                self.cluster: str | None = self.variables.fill(sections.cluster)
+                if self.cluster is not None:
+                    self.check_cluster(self.cluster, "Leave out `cluster`.")
             if self.growing:
                 self._make_incremental(sections.outputs or {})
         written = [data, *(file.data for file in self.borrowed.values())]
@@ -193,6 +199,14 @@ class Definition:
         tool = self._item("steps", settings, self.folder)
         assert isinstance(tool, Tool)
         return tool
+
+    def check_cluster(self, address: str, remedy: str) -> None:
+        if not _SCHEDULER.fullmatch(address):
+            hint = "Write it as tcp://HOST:8786."
+            raise ConfigError(f"'{address}' is not a scheduler's address.", hint=hint)
+        if self.growing:
+            message = "With `new_rows_only`, the state of tracks stays on this machine."
+            raise ConfigError(message, hint=remedy)
 
     def is_for_alarms(self, output: Output) -> bool:
         return output.from_ == "alarms" and "alarms" not in {*self.inputs, *self.steps}

@@ -5,46 +5,58 @@ import os
 import pickle
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from wakeline.core.errors import CURRENT_KEY, ConfigError, RunError, WakelineError, under
+from wakeline.core.errors import CURRENT_KEY, ConfigError, RunError, WakelineError
+from wakeline.core.logs import Said, say_again
 
 CONNECT_S = 10
 # A cluster may be starting its workers, or replacing one.
 WITHOUT_WORKERS_S = 60
+# For what takes a scheduler or worker no time.
+ANSWER_S = 10
 _LOOK_EVERY_S = 1
 # Rows pass between them in these libraries' own forms.
 _SAME_EVERYWHERE = ("wakeline", "polars")
 
-log = logging.getLogger(__name__)
-
-# What a task has logged: the setting that it was about, its level and its text.
-Said = list[tuple[tuple[str | int, ...], int, str]]
 _SAID: ContextVar[Said | None] = ContextVar("said", default=None)
 
 
 class Workers:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, connect_s: float | None = None) -> None:
         from distributed import Client
 
         self._address = address
         try:
-            # Given no address, Dask would start a cluster of its own.
-            if not address.strip():
-                raise ValueError
-            self._client = Client(address, timeout=CONNECT_S, set_as_default=False)
-        except (ValueError, TypeError):
-            hint = "Write it as tcp://HOST:8786."
-            raise ConfigError(f"'{address}' is not a scheduler's address.", hint=hint) from None
+            self._client = Client(
+                address,
+                timeout=connect_s or CONNECT_S,
+                set_as_default=False,
+                # Only the rows of a live run are enough to slow a scheduler.
+                direct_to_workers=connect_s is not None,
+            )
+        except (ValueError, TypeError) as error:
+            hint = "For tls://, name the certificates in Dask's own configuration."
+            raise ConfigError(f"Dask cannot use '{address}': {error}.", hint=hint) from None
         except (OSError, RuntimeError):
             hint = "Check the address, and that `dask scheduler` is running there."
             raise RunError(f"No Dask scheduler answers at {address}.", hint=hint) from None
+
+    def names(self) -> dict[str, str]:
+        """By its address, what to call each worker that is there now."""
+        client = self._client
+        with self._explained():
+            if client.status != "running":
+                raise ConnectionError
+            found = client.sync(client.scheduler.identity, callback_timeout=ANSWER_S)["workers"]
+        names = {address: str(each["name"]) for address, each in found.items()}
+        return {at: at if name == at else f"'{name}' at {at}" for at, name in names.items()}
 
     def count_threads(self) -> int:
         """Waits a while for a first worker."""
@@ -56,48 +68,71 @@ class Workers:
                 time.sleep(_LOOK_EVERY_S)
         return int(sum(threads.values()))
 
-    def check_versions(self) -> None:
-        """With Python's own functions, since a worker may lack all of ours."""
-        asked = {"Python": self._ask(platform.python_version)}
-        asked |= {name: self._ask(version, name) for name in _SAME_EVERYWHERE}
-        for name, answers in asked.items():
-            own = version(name) if name in _SAME_EVERYWHERE else platform.python_version()
-            places = 2 if name == "Python" else None
-            for worker, theirs in answers.items():
-                if str(theirs).split(".")[:places] != own.split(".")[:places]:
-                    has = f"{name} {theirs}" if isinstance(theirs, str) else f"no {name}"
-                    message = f"The worker {worker} has {has}, and this machine has {own}."
-                    raise RunError(message, hint="Install the same versions on every worker.")
+    def check_versions(self, plugins: Collection[str]) -> None:
+        for address, name in self.names().items():
+            # A worker that has just died has no say.
+            with suppress(OSError):
+                if refusal := self.refusal(address, name, plugins):
+                    raise RunError(refusal)
+
+    def refusal(self, address: str, name: str, plugins: Collection[str]) -> str | None:
+        """Why a worker cannot be used, given the packages of the plugins that it needs.
+
+        It is asked with Python's own functions, since it may lack all of ours. Raises OSError if
+        it does not answer.
+        """
+        for package in ("Python", *_SAME_EVERYWHERE, *plugins):
+            call = (platform.python_version,) if package == "Python" else (version, package)
+            own, theirs = call[0](*call[1:]), self._ask_one(address, *call)
+            places = 2 if package == "Python" else None
+            if str(theirs).split(".")[:places] != own.split(".")[:places]:
+                has = f"{package} {theirs}" if isinstance(theirs, str) else f"no {package}"
+                return (
+                    f"The worker {name} has {has}, and this machine has {own}. "
+                    "Install the same versions on every worker."
+                )
+        return None
 
     def blind_to(self, path: Path) -> str | None:
         """A worker that does not find a path, if any."""
-        answers = self._ask(os.path.exists, str(path))
+        with self._explained():
+            answers = self._client.run(os.path.exists, str(path), on_error="return")
         return next((worker for worker, found in answers.items() if found is False), None)
 
     def spread(self, jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
-        from distributed.protocol.pickle import dumps
-
         with self._explained():
-            # As bytes, so that Dask's logs and dashboard show nothing of what is in them.
-            sent = [dumps(job) for job in jobs]
-            for future in self._client.map(_attempt, sent, pure=False, key="wakeline"):
-                result, said = pickle.loads(self._result(future))
-                for key, level, text in said:
-                    with under(*key):
-                        log.log(level, "%s", text)
+            for future in self._client.map(
+                attempt, [*map(packed, jobs)], pure=False, key="wakeline"
+            ):
+                result, said = unpacked(self._result(future))
+                say_again(said)
                 if isinstance(result, WakelineError):
                     raise result
                 yield result
+
+    def start_actor(self, address: str, kind: type, *arguments: object) -> Any:
+        """A future, whose result must be taken while `receiving`."""
+        # Ahead of the tasks of batch runs, since it needs a free thread to start.
+        return self._client.submit(
+            kind, *arguments, actor=True, workers=[address], pure=False, priority=1
+        )
+
+    def receiving(self) -> AbstractContextManager[None]:
+        """An actor talks through the client that is current when it arrives."""
+        current: AbstractContextManager[None] = self._client.as_current()
+        return current
 
     def close(self) -> None:
         with suppress(OSError):
             self._client.close()
 
-    def _ask(self, function: Callable[..., object], *arguments: object) -> dict[str, object]:
-        with self._explained():
-            answers = self._client.run(function, *arguments, on_error="return")
-        # A worker that has just died has no say.
-        return {worker: each for worker, each in answers.items() if not isinstance(each, OSError)}
+    def _ask_one(self, address: str, function: Callable[..., object], *arguments: object) -> object:
+        answers = self._client.run(
+            function, *arguments, workers=[address], on_error="return", callback_timeout=ANSWER_S
+        )
+        if isinstance(answer := answers[address], OSError):
+            raise answer
+        return answer
 
     def _result(self, future: Any) -> bytes:
         while True:
@@ -119,6 +154,21 @@ class Workers:
             raise RunError(f"The scheduler at {self._address} was lost during the run.") from None
 
 
+def packed(value: object) -> bytes:
+    """As bytes, so that Dask's logs and dashboard show nothing of what is in it."""
+    import cloudpickle
+
+    # The newest protocol keeps arrays read-only, as kernels were compiled for.
+    sent: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return sent
+
+
+def unpacked(reply: bytes) -> tuple[Any, Said]:
+    """Of `attempt`: a result or a WakelineError, and what was logged."""
+    result, said = pickle.loads(reply)
+    return result, said
+
+
 class _Listener(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (said := _SAID.get()) is not None:
@@ -128,20 +178,21 @@ class _Listener(logging.Handler):
 _LISTENER = _Listener()
 
 
-def _attempt(job: bytes) -> bytes:
+def attempt(job: bytes, *arguments: object) -> bytes:
     """On a worker. Errors and warnings go back to the client, which knows what to mask in them."""
     ours = logging.getLogger("wakeline")
-    ours.addHandler(_LISTENER)
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
+    if _LISTENER not in ours.handlers:
+        ours.addHandler(_LISTENER)
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
     said: Said = []
     token = _SAID.set(said)
     try:
-        result = pickle.loads(job)()
+        result = pickle.loads(job)(*arguments)
     except WakelineError as error:
         result = error
     except (OSError, ImportError) as error:
         result = RunError(f"The worker on {platform.node()} failed: {error}.")
     finally:
         _SAID.reset(token)
-    return pickle.dumps((result, said))
+    return packed((result, said))

@@ -219,7 +219,7 @@ class Past:
         flow = Flow(graph, is_live=version["is_live"], segment=segment)
         # A track's ids come from the name of the step in which it was first seen.
         for old in version["states"]:
-            if runner := flow.keyed_runners.get(renamed_runner(old, self.renames(version))):
+            if runner := flow.own_runners.get(renamed_runner(old, self.renames(version))):
                 runner.name_tracks_after(old)
         # Broadcast state cannot go back, and so serves one replay.
         if not flow.broadcast_runners:

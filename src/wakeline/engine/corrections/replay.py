@@ -423,9 +423,9 @@ class Replay:
         """The tracks meet another version of the steps as they did live: by a restart."""
         if flow is self._flow:
             return
-        for name, runner in flow.keyed_runners.items():
+        for name, runner in flow.own_runners.items():
             runner.clear()
-            if self._flow and (old := self._flow.keyed_runners.get(name)):
+            if self._flow and (old := self._flow.own_runners.get(name)):
                 with suppress(ConfigError):
                     runner.restore([old.copy(old.tracks())], old.known_fences(), self._now)
                 runner.mark_moved(old.take_moved())
@@ -436,7 +436,7 @@ class Replay:
     def _take_up(self, snapshots: Iterable[pl.DataFrame]) -> None:
         assert self._flow
         for rows in snapshots:
-            for name, runner in self._flow.keyed_runners.items():
+            for name, runner in self._flow.own_runners.items():
                 if name in rows:
                     # State that no longer fitted a renamed step was dropped live as well.
                     with suppress(ConfigError):
@@ -444,7 +444,7 @@ class Replay:
 
     def _snapshot(self, mark: int) -> None:
         assert self._flow
-        moved = [runner.take_moved() for runner in self._flow.keyed_runners.values()]
+        moved = [runner.take_moved() for runner in self._flow.own_runners.values()]
         if moved and len(tracks := pl.concat(moved).unique()):
             segment = self._flow.segments[0]
             self._snapshots.append(snapshots_of(self._flow, segment, tracks, (mark, self._now)))
@@ -500,7 +500,7 @@ class Replay:
         assert self._flow
         segment, now = self._segment, self._present().now
         for name in segment.states:
-            runner, live = self._flow.keyed_runners[name], self._live.keyed_runners[name]
+            runner, live = self._flow.own_runners[name], self._live.keyed_runners[name]
             if ends.height:
                 arrivals = ints(ends[NOW])
                 runner.hold_back(ends[TRACK], ints(ends[TIME]) + now - arrivals, arrivals)

@@ -247,6 +247,9 @@ class KeyedRunner:
                 )
         return None
 
+    def fence_fault(self) -> str | None:
+        return self._operator.fence_fault() if self._operator.fence_fault else None
+
     def open_rows(self) -> pl.DataFrame:
         """Those of its operator, each with its track."""
         assert self._operator.open_rows
@@ -264,6 +267,10 @@ class KeyedRunner:
     @property
     def has_changes(self) -> bool:
         return bool(self._gone) or bool(self._state.changed.any())
+
+    @property
+    def track_count(self) -> int:
+        return self._state.slots.used
 
     @property
     def size(self) -> int:
@@ -310,11 +317,12 @@ class KeyedRunner:
         """One of the saved tables, ahead of a `restore` that is given the rest."""
         load_tracks(self._state, table)
 
-    def take_over(self, other: "KeyedRunner", now: int) -> bool:
+    def take_over(self, other: object, now: int) -> bool:
         """As `restore`, but from the runner that this replaces, if that is possible.
 
         Live rows wait meanwhile, and reading every track from disk takes far longer.
         """
+        assert isinstance(other, KeyedRunner)
         own, theirs = self._state, other._state
         is_plain = not any(each.deques or each.shelved for each in (own, theirs))
         if other.has_changes or not is_plain or own.layout != theirs.layout:

@@ -65,7 +65,8 @@ class Version:
 
     @property
     def may_share(self) -> bool:
-        """Whether it may share a process. Code of others may change what is the whole process's."""
+        """Whether it may share a process. Code of others may change what is the whole process's,
+        and Dask leaves threads behind."""
         definition = self.definition
         parts = (
             *definition.inputs.values(),
@@ -74,7 +75,7 @@ class Version:
         )
         is_built_in = all(type(each).__module__.startswith("wakeline.") for each in parts)
         runs_code = any(each.traits.runs_code for each in definition.steps.values())
-        return definition.is_live and is_built_in and not runs_code
+        return definition.is_live and is_built_in and not (runs_code or definition.cluster)
 
     @cached_property
     def hosted(self) -> dict[str, str]:

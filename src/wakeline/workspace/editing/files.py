@@ -28,6 +28,7 @@ from wakeline.workspace.credentials import (
 from wakeline.workspace.editing import limits
 from wakeline.workspace.editing.checking import check
 from wakeline.workspace.editing.destinations import check_destinations
+from wakeline.workspace.editing.limits import check_cluster
 from wakeline.workspace.editing.proposal import Part, Proposal
 from wakeline.workspace.editing.risks import risks_of
 from wakeline.workspace.errors import ConflictError, NoSuchItemError, explained
@@ -91,8 +92,13 @@ def propose(
     file = written(workspace, kind, name, text, settings)
     file, kept = unmasked(kind, file, _saved(file.path))
     proposal = Proposal(kind, file, workspace.root, workspace.draft(name, ""), kept)
-    saved = (replace(proposal, kind=k, file=each) for k, each in _readable_files(workspace))
-    check_destinations(proposal, saved)
+
+    def saved() -> Iterator[Proposal]:
+        return (replace(proposal, kind=k, file=each) for k, each in _readable_files(workspace))
+
+    check_destinations(proposal, saved())
+    with proposal.explaining():
+        check_cluster(proposal.data.get("cluster"), (each.data.get("cluster") for each in saved()))
     return proposal
 
 

@@ -8,7 +8,7 @@ connection's settings, and local files lie under `data/`. Each connector declare
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -65,6 +65,13 @@ def check_written(section: object, settings: Any) -> None:
             if not _takes_variable(section, model, key, text):
                 message = "Through the API, a variable may stand only in a connection's settings."
                 raise ConfigError(message, *key, hint="Those are its address and its credentials.")
+
+
+def check_cluster(address: object, saved: Iterable[object]) -> None:
+    """A scheduler and its workers can run code on the server, so only its own files name one."""
+    if address is not None and address not in saved:
+        message = "Through the API, `cluster` may name only a scheduler that a saved analytic has."
+        raise on_disk_only(message, "cluster")
 
 
 def check_built(component: Component, root: Path) -> None:

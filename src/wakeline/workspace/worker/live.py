@@ -33,7 +33,7 @@ from wakeline.plugin.output import REVISION_FIELD
 from wakeline.store.database import Notes
 from wakeline.store.state import StateStore, shared_database, state_folder
 from wakeline.workspace.activity import Recorder
-from wakeline.workspace.status import CountsStatus, OutputStatus, StepStatus
+from wakeline.workspace.status import CountsStatus, OutputStatus, ShardStatus, StepStatus
 from wakeline.workspace.worker import messages
 from wakeline.workspace.worker.link import Link
 from wakeline.workspace.worker.state_epoch import begin_state_epoch, is_from_earlier_epoch
@@ -62,7 +62,7 @@ def run_live(link: Link, definition: Definition) -> Counts:
         runner = stack.enter_context(Runner(Destinations(definition, outputs, folder), state))
         runner.alarms.active |= {(a.trouble, a.item): a for a in go.alarms if a.item in outputs}
         attendant = _Attendant(link, definition, state, runner, feeds)
-        live = runner.go_live(plan, feeds, watcher=attendant)
+        live = runner.go_live(plan, feeds, watcher=attendant, cluster=definition.cluster)
         if go.feeds_up_since is not None and go.feeds_up_since <= live.loop.now:
             live.carry_on()
         with stop_on_signal(link.stop) as stop:
@@ -151,6 +151,7 @@ class _Attendant:
             [replace(a, cause=redact(a.cause)) for a in alarms],
             {name: stream.done for name, stream in self._feeds.subscriptions.items()},
             live.loop.now if live.is_real_time else None,
+            [ShardStatus(**each._asdict()) for each in live.shards.health] if live.shards else [],
         )
         flows = any(each.rate for each in progress.steps.values())
         self._is_at_rest = not (flows or any(e.rate or e.queued for e in outputs.values()))
@@ -166,12 +167,15 @@ class _Attendant:
         # A signal wakes nobody.
         if self._link.stop.is_set():
             live.wake.set()
-        step_s = now - (live.stepping_since or now)
+        # Moving many tracks is one long step.
+        step_s = now - max(live.stepping_since or now, live.shards.heard_at if live.shards else 0)
         return messages.Vitals(step_s, live.loop.now if live.is_real_time else None)
 
     def _gist(self) -> object:
         counts = self._live.loop.counts
-        return counts.read, counts.rejected, dict(counts.by_output), [*self._runner.alarms.active]
+        workers = [each.worker for each in self._live.shards.health] if self._live.shards else []
+        alarms = [*self._runner.alarms.active]
+        return counts.read, counts.rejected, dict(counts.by_output), alarms, workers
 
     def _end_reports(self) -> None:
         self._is_done = True

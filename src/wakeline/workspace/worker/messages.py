@@ -27,7 +27,7 @@ from wakeline.core.schema import Schema
 from wakeline.feeds.health import News as News
 from wakeline.store.feed_log import Mark, StartPosition
 from wakeline.workspace.scheduler import Run
-from wakeline.workspace.status import CountsStatus, OutputStatus, Problem, StepStatus
+from wakeline.workspace.status import CountsStatus, OutputStatus, Problem, ShardStatus, StepStatus
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class ProgressReport:
     done: Mapping[str, Mark]
     # The analytic's clock, if that is the wall's. A pulse may have a later time.
     now: int | None
+    shards: list[ShardStatus]
 
 
 @dataclass(frozen=True)
