@@ -8,15 +8,18 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
 import wakeline
 from tests.outputs.test_digest import inbox  # noqa: F401
 from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, assert_same, fleet, run
 from tests.schedules.support import Folder
-from tests.servers import closed_port
+from tests.servers import BUCKET, closed_port
 from tests.support import unavailable
 from tests.tools.test_segment_tracks import BACK_AT_WORK, holiday, hours_on
+from wakeline.connectors.object_store import Bucket, StorageOptions
 from wakeline.core.errors import ConfigError, RunError
+from wakeline.core.location import Location
 from wakeline.engine.cluster import workers
 from wakeline.engine.sorting import SortedRun
 from wakeline.formats.decoders import parquet
@@ -78,6 +81,44 @@ def test_steps_that_need_all_tracks_run_on_one_worker(names, cluster, tmp_path, 
     assert f"'{names[-1]}' needs the rows of all tracks" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("store", ["s3", "azure"])
+def test_workers_read_and_write_objects(store, cluster, request, tmp_path, monkeypatch):
+    storage, root = request.getfixturevalue(store), f"{store[:2]}://{BUCKET}/cluster"
+    bucket = Bucket(Location(f"{root}/a"), StorageOptions(**storage), 30_000_000)
+    rows = pl.read_parquet(tmp_path / "vans.parquet")
+    for number, part in enumerate(rows.iter_slices(200)):
+        part.write_parquet(tmp_path / "part.parquet", row_group_size=50)
+        bucket.upload(tmp_path / "part.parquet", f"cluster/in/{number}.parquet")
+    rows.write_csv(tmp_path / "vans.csv")
+    bucket.upload(tmp_path / "vans.csv", "cluster/in/all.csv")
+    steps = {name: BY_TRACK[name] for name in ("gaps", "stops")}
+    expected = run(tmp_path, SOURCE, steps)
+    stored = {"type": "file", "storage": storage}
+
+    for number, pattern in enumerate(("*.parquet", "all.csv")):
+        paths = {name: f"{root}/out {number}/{name}.parquet" for name in steps}
+        analytic = {
+            "sources": {"vans": {**stored, "path": f"{root}/in/{pattern}", **KEYS}},
+            "steps": {name: {"from": "vans", **each} for name, each in steps.items()},
+            "outputs": {
+                f"to_{n}": {**stored, "from": n, "path": each} for n, each in paths.items()
+            },
+        }
+        with monkeypatch.context() as patch:
+            patch.setattr(Bucket, "upload", lambda *_: pytest.fail("The client wrote rows."))
+            counts = wakeline.run(analytic, state=tmp_path, cluster=cluster.scheduler_address)
+        assert (counts.read, counts.rejected) == (expected[0].read, expected[0].rejected)
+        for name, path in paths.items():
+            back = run(tmp_path, {"path": path, "storage": storage}, name=f"{name} {number}")
+            assert_frame_equal(back[1]["vans"], expected[1][name], check_dtypes=False)
+
+    secret = next(key for key in ("secret_access_key", "account_key") if key in storage)
+    analytic["outputs"]["to_gaps"]["storage"] = storage | {secret: "d3Jvbmcga2V5"}
+    with pytest.raises(RunError, match="to_gaps") as refused:
+        wakeline.run(analytic, state=tmp_path, cluster=cluster.scheduler_address)
+    assert "d3Jvbmcga2V5" not in str(refused.value)
+
+
 def test_a_table_with_no_tracks_keeps_its_order_and_gets_its_types(cluster, tmp_path):
     (tmp_path / "a.csv").write_text(
         "\n".join(["n,v", *(f"{-n},{n}" for n in range(3_000)), "1,.5\n"])
@@ -120,8 +161,8 @@ def test_workers_get_no_variable_that_the_analytic_does_not_use(cluster, tmp_pat
 
 
 def test_a_worker_with_another_version_is_named(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers.Workers, "_ask", lambda *_: {"tcp://one": "2.7.18"})
-    with pytest.raises(RunError, match=r"The worker tcp://one has Python 2\.7\.18"):
+    monkeypatch.setattr(workers.Workers, "_ask_one", lambda *_: "2.7.18")
+    with pytest.raises(RunError, match=r"The worker '\d' at tcp://\S+ has Python 2\.7\.18"):
         on(cluster, tmp_path, {})
 
 

@@ -150,6 +150,31 @@ export function Analytics({ items }: Items) {
   );
 }
 
+export function Shards({ items }: Items) {
+  return (
+    <Section
+      title="Shards"
+      rows={items.flatMap((item) => item.shards.map((shard) => ({ item, ...shard })))}
+      columns={[
+        { title: "Analytic", cell: ({ item }) => <ItemLink item={item} /> },
+        { title: "Worker", cell: ({ worker }) => worker },
+        { title: "Tracks", className: "number", cell: ({ tracks }) => formatCount(tracks) },
+        { title: "Rows", className: "number wide-only", cell: ({ rows }) => formatCount(rows) },
+        {
+          title: "Busy",
+          className: "number wide-only",
+          cell: ({ busy_s }) => formatDuration(busy_s),
+        },
+        {
+          title: "Memory",
+          className: "number",
+          cell: ({ memory_bytes }) => formatBytes(memory_bytes),
+        },
+      ]}
+    />
+  );
+}
+
 export function Outputs({ items }: Items) {
   return (
     <Section

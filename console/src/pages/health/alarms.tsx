@@ -12,7 +12,7 @@ export interface Raised {
   items: Item[];
 }
 
-const GRAVEST = ["analytic_down", "feed_down", "disk_full"];
+const GRAVEST = ["analytic_down", "cluster_down", "feed_down", "disk_full"];
 const rank = ({ alarm }: Raised) => [...GRAVEST, alarm.trouble].indexOf(alarm.trouble);
 
 /** Each alarm once, however many analytics share its feed or source, or its cause. */

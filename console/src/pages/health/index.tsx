@@ -4,7 +4,7 @@ import { useStatus } from "../../api/queries";
 import { useCan } from "../../api/roles";
 import { Empty, LinkButton, Loaded, Page } from "../../ui";
 import { SetAside } from "./SetAside";
-import { Analytics, Feeds, Outputs } from "./Tables";
+import { Analytics, Feeds, Outputs, Shards } from "./Tables";
 import { Troubles } from "./Troubles";
 
 export default function Health() {
@@ -19,6 +19,7 @@ export default function Health() {
               {!status.error && <Troubles status={{ items, alarms }} />}
               <Feeds items={items} />
               <Analytics items={items} />
+              <Shards items={items} />
               <Outputs items={items} />
               {canOperate && <SetAside items={items} />}
             </>

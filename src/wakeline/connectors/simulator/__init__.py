@@ -164,6 +164,11 @@ class _Fleet(Stream):
     def _reports_left(self) -> int:
         return -(-(self._feed.duration or NEVER) // self._feed.every) - self._reports_done
 
+    def horizon(self, until: int) -> int | None:
+        """Reports that an analytic was too busy for have waited, as they would have in a log."""
+        has_backlog = self._is_running and until - self._last >= 2 * self._feed.every
+        return self._last + self._feed.every if has_backlog and not self.ended else None
+
     def take(self, now: int) -> Table | None:
         feed = self._feed
         if self._last > now + SMALL_STEP:

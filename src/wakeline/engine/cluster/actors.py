@@ -41,6 +41,8 @@ _LONGEST_START_S = 15.0
 _WAIT_S = 0.25
 # How Dask tells of a lost worker, connection or client.
 _LOST = (OSError, RuntimeError, CancelledError, RunError)
+# They log a traceback for each such loss, which the alarms put in words.
+_NOISY = ("distributed", "distributed.client", "tornado.application", "asyncio")
 
 
 class ShardActor:
@@ -166,6 +168,9 @@ class ActorCluster:
         self._workers: Workers | None = None
         self._absent: str | None = None
         self._had_hosts_at, self._is_closed = time.monotonic(), Event()
+        self._levels = {name: logging.getLogger(name).level for name in _NOISY}
+        for name in _NOISY:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         self._look()
         deadline = time.monotonic() + _LONGEST_START_S
         while self._is_placing and time.monotonic() < deadline:
@@ -190,7 +195,7 @@ class ActorCluster:
         if not (cause := self.cause):
             self._had_hosts_at = time.monotonic()
             refused = (each for each in self._hosts.values() if each.refusal)
-            return {("worker_refused", each.name): str(each.refusal) for each in refused}
+            return {("worker_refused", each.address): str(each.refusal) for each in refused}
         patience_s = ALARM_AFTER_S + PATIENCE_S * self._is_placing
         is_lasting = time.monotonic() - self._had_hosts_at >= patience_s
         return (
@@ -201,6 +206,8 @@ class ActorCluster:
         self._is_closed.set()
         self._looking.join(_CONNECT_S + LOOK_EVERY_S)
         self._leave()
+        for name, level in self._levels.items():
+            logging.getLogger(name).setLevel(level)
 
     @property
     def _is_placing(self) -> bool:
