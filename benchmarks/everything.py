@@ -50,6 +50,7 @@ BENCHMARKS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "formats": ("formats", "figures", {}),
     "frames": ("frames", "figures", {}),
     "many_analytics": ("many_analytics", "figures", {}),
+    "shards": ("shards", "figures", {}),
     "snapping": ("snapping", "figures", {}),
     "layer_corrections": ("layer_corrections", "figures", {}),
     "console_requests": ("console_requests", "figures", {}),

@@ -29,6 +29,7 @@ from wakeline.core.units import HOUR, SECOND
 from wakeline.engine.inflow import Streams
 from wakeline.engine.live import LiveLoop
 from wakeline.engine.outcome import REJECTED
+from wakeline.engine.shards.hosts import Shards
 from wakeline.engine.sinks import Outbox
 from wakeline.formats.rows import FeedReader, from_frame
 from wakeline.plugin.inputs import Feed, Stream, Table
@@ -105,7 +106,9 @@ class Fleet(Stream):
 
 
 @contextmanager
-def running(steps: dict, tracks: int, state: str = "") -> Iterator[tuple[LiveLoop, Fleet, Path]]:
+def running(
+    steps: dict, tracks: int, state: str = "", shards: Shards | None = None
+) -> Iterator[tuple[LiveLoop, Fleet, Path]]:
     """Given a folder as `state`, it goes on from what that has, and leaves its own there."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(state or name)
@@ -127,7 +130,11 @@ def running(steps: dict, tracks: int, state: str = "") -> Iterator[tuple[LiveLoo
         ):
             fleet.now = saved_clock(store).get("now", fleet.now)
             inflow = Streams({"fleet": fleet}, {"fleet": None}, lambda: fleet.now, store)
-            yield LiveLoop(Plan(definition).graph, inflow, outbox, store), fleet, folder
+            yield (
+                LiveLoop(Plan(definition).graph, inflow, outbox, store, shards=shards),
+                fleet,
+                folder,
+            )
             outbox.finish(is_final=True)
 
 

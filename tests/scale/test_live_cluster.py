@@ -231,8 +231,8 @@ def network(*names):
 
 @pytest.mark.long
 def test_partitions_heal_and_state_moves_between_a_cluster_and_one_machine(tmp_path):
-    expected, folder = on_one_machine("buses", tmp_path / "one"), tmp_path / "many"
-    file, log = tmp_path / "buses.yaml", tmp_path / "log.txt"
+    expected, folder = on_one_machine("aircraft", tmp_path / "one"), tmp_path / "many"
+    file, log = tmp_path / "aircraft.yaml", tmp_path / "log.txt"
     with ExitStack() as stack:
         on, addresses, plug = stack.enter_context(network("office", "first", "second"))
         dask = stack.enter_context(closing(DaskCluster(tmp_path, addresses["first"])))
@@ -241,8 +241,8 @@ def test_partitions_heal_and_state_moves_between_a_cluster_and_one_machine(tmp_p
             dask.add_worker(name, host=addresses[name], within=on(name))
         dask.wait_for("first", "second")
 
-        def start(*options, speed=200):
-            file.write_text(json.dumps(replay("buses", folder, speed)))
+        def start(*options, speed=60):
+            file.write_text(json.dumps(replay("aircraft", folder, speed)))
             command = [*on("office"), sys.executable, "-m", "wakeline", "run", file, *options]
             with log.open("a") as said:
                 process = subprocess.Popen(command, stderr=said)

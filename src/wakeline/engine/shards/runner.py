@@ -25,7 +25,7 @@ from wakeline.engine.outcome import Outcome
 from wakeline.engine.saved_tables import Encoded
 from wakeline.engine.shards.hosts import Shards
 from wakeline.engine.shards.numbering import Numbering
-from wakeline.engine.shards.shard import Follower, Key, Recipe, Shard, Status
+from wakeline.engine.shards.shard import Follower, Key, Recipe, Shard, Status, Unsaved
 from wakeline.plugin.inputs import Table
 from wakeline.plugin.operators import TrackOperator
 from wakeline.plugin.tool import Context
@@ -48,6 +48,9 @@ class ShardedRunner:
         self._broadcasts, self._shards = broadcasts, shards
         # By shard.
         self._statuses: list[Status] = []
+        # What is unsaved comes with the last reply before a commit, which spares a call.
+        self._unsaved: dict[int, Unsaved] = {}
+        self._is_rewriting = False
 
     def step(
         self,
@@ -71,7 +74,7 @@ class ShardedRunner:
                 self._shards.rows[number] += own.height
             else:
                 self._defer(number, "set_clock", clock)
-        replies = self._ask(work).values()
+        replies = (self._ask if self._is_rewriting else self._ask_with_unsaved)(work).values()
 
         for runner, each in changing:
             runner.apply(each)
@@ -115,16 +118,20 @@ class ShardedRunner:
     # --- Saving and restoring.
 
     def rewrite(self, start: int, fewest: int) -> int | None:
-        ends = self._ask_all("rewrite", start, fewest)
-        return min((each for each in ends if each is not None), default=None)
+        ends = self._ask_with_unsaved(self._to_all(_calling("rewrite", start, fewest))).values()
+        end: int | None = min((each for each in ends if each is not None), default=None)
+        self._is_rewriting = end is not None
+        return end
 
     def unsaved(self) -> Iterator[Encoded]:
-        numbers = [number for number, each in enumerate(self._statuses) if each.has_changes]
-        goes_on = False
-        while numbers:
-            replies = self._ask(dict.fromkeys(numbers, methodcaller("unsaved", goes_on=goes_on)))
-            yield from (table for tables, _ in replies.values() for table in tables)
-            numbers, goes_on = [n for n, (_, has_more) in replies.items() if has_more], True
+        replies, self._unsaved = self._unsaved, {}
+        changed = (number for number, each in enumerate(self._statuses) if each.has_changes)
+        replies |= self._ask({n: Follower.unsaved for n in changed if n not in replies})
+        while replies:
+            yield from (table for each in replies.values() for table in each.tables)
+            replies = self._ask(
+                {n: Follower.more_unsaved for n, e in replies.items() if e.has_more}
+            )
 
     def committed(self) -> None:
         for number, status in enumerate(self._statuses):
@@ -244,9 +251,15 @@ class ShardedRunner:
         jobs = {number: methodcaller("call", self._key, each) for number, each in work.items()}
         return self._noted(self._shards.ask(jobs)) if jobs else {}
 
+    def _ask_with_unsaved(self, work: Mapping[int, Work[T]]) -> dict[int, T]:
+        replies = self._ask({number: partial(_with_unsaved, each) for number, each in work.items()})
+        self._unsaved |= {number: unsaved for number, (_, unsaved) in replies.items()}
+        return {number: result for number, (result, _) in replies.items()}
+
     def _noted(self, replies: Mapping[int, tuple[T, Status]]) -> dict[int, T]:
         for number, (_, status) in replies.items():
             self._statuses[number] = status
+            self._unsaved.pop(number, None)
         return {number: result for number, (result, _) in replies.items()}
 
     def _defer(self, number: int, method: str, *arguments: object) -> None:
@@ -264,6 +277,10 @@ def _calling(method: str, *arguments: object) -> Work[Any]:
 
 def _on_runner(call: Callable[[object], T], follower: Follower) -> T:
     return call(follower.runner)
+
+
+def _with_unsaved(work: Work[T], follower: Follower) -> tuple[T, Unsaved]:
+    return work(follower), follower.unsaved()
 
 
 def _logged(rows: pl.DataFrame, clock: StepClock) -> Ints:

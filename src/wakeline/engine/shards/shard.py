@@ -64,6 +64,11 @@ class Status(NamedTuple):
     fence_fault: str | None = None
 
 
+class Unsaved(NamedTuple):
+    tables: Sequence[Encoded]
+    has_more: bool
+
+
 class Follower:
     """A keyed runner, with its own copy of the broadcast state that it looks at."""
 
@@ -108,16 +113,17 @@ class Follower:
         runner.use_up_logged()
         return results, outcome
 
-    def unsaved(self, *, goes_on: bool) -> tuple[Sequence[Encoded], bool]:
-        """Some of it, and whether there may be more."""
-        if not goes_on:
-            self._unsaved = map(encoded, self.runner.unsaved())
+    def unsaved(self) -> Unsaved:
+        self._unsaved = map(encoded, self.runner.unsaved() if self.runner.has_changes else ())
+        return self.more_unsaved()
+
+    def more_unsaved(self) -> Unsaved:
         tables, size = [], 0
         for table in self._unsaved:
             tables.append(table)
             if (size := size + sum(map(len, table.blobs))) > _BYTES_AT_ONCE:
-                return tables, True
-        return tables, False
+                return Unsaved(tables, has_more=True)
+        return Unsaved(tables, has_more=False)
 
     def copy(self, tracks: pl.Series) -> tuple[pl.DataFrame, Ints]:
         """With where each row's track is among these."""
