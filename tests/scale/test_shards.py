@@ -82,7 +82,7 @@ def test_every_step_gives_the_same_rows_in_the_same_order(
     assert all(len(lines) > 1 for lines in expected.values())
     said = capsys.readouterr().err
     staying = {name for name in steps if f"'{name}' needs the rows of all tracks" in said}
-    assert staying == steps.keys() & {"once", "first_of_job", "near"}
+    assert staying == steps.keys() & {"once", "first_of_job", "near", "present"}
 
 
 def test_late_rows_are_corrected_through_crashes_and_losses(monkeypatch):

@@ -340,7 +340,7 @@ class Flow:
         name, schema = f"{step}/{operator.label}", graph.schema_at(node.inputs[0])
         grace, lag = graph.steps[step].grace, self.lag_of(step)
         is_durable, is_corrected = self._database is not None, node.point in self._segment_of
-        if self._shards:
+        if self._shards and graph.built[step][0].traits.scope != "global":
             recipe = Recipe(*graph.built[step], operator.label, schema, grace, lag, is_corrected)
             looked_at = [self.broadcast_runners[f"{step}/{e.label}"] for e in operator.broadcasts]
             return ShardedRunner(name, operator, recipe, looked_at, self._shards)

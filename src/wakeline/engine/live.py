@@ -312,7 +312,7 @@ class LiveLoop:
     def _move_shards(self, shards: Shards) -> bool:
         """Restore the last commit on the hosts that there are. Returns whether there are any."""
         self.waits_for_shards, batch = True, self._in_hand
-        if not shards.can_move and self._flow.keyed_runners:
+        if not shards.can_move and self._flow.keyed_runners.keys() - self._flow.own_runners.keys():
             self._outlet.deliver(self.now)
             return False
         self._corrector, self._open_tables = Corrector(self._store), OpenTables(self._store)

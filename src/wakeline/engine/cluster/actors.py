@@ -22,7 +22,7 @@ import psutil
 from wakeline.core.alarms import Troubles
 from wakeline.core.errors import RunError, WakelineError, unexpected
 from wakeline.core.logs import Said
-from wakeline.engine.cluster.workers import Workers, attempt, packed, unpacked
+from wakeline.engine.cluster.workers import Workers, attempt, no_scheduler, packed, unpacked
 from wakeline.engine.shards.hosts import Job, ShardLostError
 from wakeline.engine.shards.shard import Shard
 
@@ -35,9 +35,9 @@ PATIENCE_S = 10.0
 # Having no worker is an alarm after this long. Dask may be starting one again.
 ALARM_AFTER_S = 5.0
 LOOK_EVERY_S = 1.0
-_CONNECT_S = 2.0
-# No feed takes rows before the start, so that waits only so long for workers that are there.
-_LONGEST_START_S = 15.0
+# No feed takes rows before the start. So that waits only so long for a scheduler, and then for
+# the workers that it has.
+_FIRST_LOOK_S, _LONGEST_START_S = 2.0, 15.0
 _WAIT_S = 0.25
 # How Dask tells of a lost worker, connection or client.
 _LOST = (OSError, RuntimeError, CancelledError, RunError)
@@ -166,16 +166,17 @@ class ActorCluster:
         self._address, self._needs = address, (packages, modules)
         self._hosts: dict[str, ActorHost] = {}
         self._workers: Workers | None = None
-        self._absent: str | None = None
+        self._absent: WakelineError | None = no_scheduler(address)
         self._had_hosts_at, self._is_closed = time.monotonic(), Event()
         self._levels = {name: logging.getLogger(name).level for name in _NOISY}
         for name in _NOISY:
             logging.getLogger(name).setLevel(logging.CRITICAL)
-        self._look()
+        self._has_looked = Event()
+        self._looking = _begin(self._keep_looking)
+        self._has_looked.wait(_FIRST_LOOK_S)
         deadline = time.monotonic() + _LONGEST_START_S
         while self._is_placing and time.monotonic() < deadline:
             time.sleep(_WAIT_S / 10)
-        self._looking = _begin(self._keep_looking)
 
     @property
     def hosts(self) -> Sequence[ActorHost]:
@@ -188,7 +189,8 @@ class ActorCluster:
         if refusals := [each.refusal for each in self._hosts.values() if each.refusal]:
             return f"No worker can be used. {refusals[0]}"
         lacks = "no worker that answers" if self._hosts else "no workers"
-        return self._absent or f"The cluster at {self._address} has {lacks}."
+        absent = self._absent and f"{self._absent.message} {self._absent.hint}".strip()
+        return absent or f"The cluster at {self._address} has {lacks}."
 
     @property
     def troubles(self) -> Troubles:
@@ -204,8 +206,8 @@ class ActorCluster:
 
     def close(self) -> None:
         self._is_closed.set()
-        self._looking.join(_CONNECT_S + LOOK_EVERY_S)
-        self._leave()
+        # Dask cannot be stopped while it tries to connect, and there is nothing to let go of then.
+        self._looking.join(_FIRST_LOOK_S if self._workers else 0)
         for name, level in self._levels.items():
             logging.getLogger(name).setLevel(level)
 
@@ -214,15 +216,18 @@ class ActorCluster:
         return any(not (e.is_ready or e.is_over or e.refusal) for e in self._hosts.values())
 
     def _keep_looking(self) -> None:
-        while not self._is_closed.wait(LOOK_EVERY_S):
+        while not self._is_closed.is_set():
             self._look()
+            self._has_looked.set()
+            self._is_closed.wait(LOOK_EVERY_S)
+        self._leave()
 
     def _look(self) -> None:
         try:
-            self._workers = workers = self._workers or Workers(self._address, _CONNECT_S)
+            self._workers = workers = self._workers or Workers(self._address, is_direct=True)
             names, self._absent = workers.names(), None
-        except RunError as error:
-            self._absent = f"{error.message} {error.hint}".strip()
+        except WakelineError as error:
+            self._absent = error
             self._leave("is cut off from this machine, with its scheduler")
             return
         for address in self._hosts.keys() - names.keys():

@@ -29,24 +29,20 @@ _SAID: ContextVar[Said | None] = ContextVar("said", default=None)
 
 
 class Workers:
-    def __init__(self, address: str, connect_s: float | None = None) -> None:
+    def __init__(self, address: str, *, is_direct: bool = False) -> None:
+        """With `is_direct`, data goes to the workers without passing the scheduler."""
         from distributed import Client
 
         self._address = address
         try:
             self._client = Client(
-                address,
-                timeout=connect_s or CONNECT_S,
-                set_as_default=False,
-                # Only the rows of a live run are enough to slow a scheduler.
-                direct_to_workers=connect_s is not None,
+                address, timeout=CONNECT_S, set_as_default=False, direct_to_workers=is_direct
             )
         except (ValueError, TypeError) as error:
             hint = "For tls://, name the certificates in Dask's own configuration."
             raise ConfigError(f"Dask cannot use '{address}': {error}.", hint=hint) from None
         except (OSError, RuntimeError):
-            hint = "Check the address, and that `dask scheduler` is running there."
-            raise RunError(f"No Dask scheduler answers at {address}.", hint=hint) from None
+            raise no_scheduler(address) from None
 
     def names(self) -> dict[str, str]:
         """By its address, what to call each worker that is there now."""
@@ -152,6 +148,11 @@ class Workers:
             raise RunError("Several workers died at the same task.", hint=hint) from None
         except (OSError, CancelledError):
             raise RunError(f"The scheduler at {self._address} was lost during the run.") from None
+
+
+def no_scheduler(address: str) -> RunError:
+    hint = "Check the address, and that `dask scheduler` is running there."
+    return RunError(f"No Dask scheduler answers at {address}.", hint=hint)
 
 
 def packed(value: object) -> bytes:

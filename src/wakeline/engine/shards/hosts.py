@@ -26,6 +26,7 @@ from wakeline.plugin.operators import (
     OnceOperator,
     Operator,
     RowOperator,
+    TrackOperator,
 )
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Shards:
         self._told: set[str] = set()
         self._is_lost, self._losses = False, list[str]()
         # By the monotonic clock.
-        self.heard_at = self._placed_at = self._may_move_at = self._settled_at = 0.0
+        self.heard_at = self._grown_at = self._may_move_at = self._settled_at = 0.0
         self._offered = cluster.hosts
 
     @property
@@ -149,7 +150,7 @@ class Shards:
         self.statuses, self._tables, self._is_lost = {}, {}, False
         self._deferred = [{} for _ in self._hosts]
         self.rows, self._busy_s = Counter(), [0.0] * len(self._hosts)
-        self._placed_at = time.monotonic()
+        self._grown_at = time.monotonic() if 0 < len(before) < len(self._hosts) else 0.0
         self._defer_to_all(partial(Shard.keep_only, build=None))
         if self._hosts and self._hosts != before:
             names = ", ".join(each.name for each in self._hosts)
@@ -160,14 +161,16 @@ class Shards:
         self.build, self.statuses = self.build + 1, {}
         for name in [each for each in graph.built if each not in self._told]:
             self._told.add(name)
-            if why := next(filter(None, map(_staying, graph.steps[name].operators)), None):
+            is_global = graph.built[name][0].traits.scope == "global"
+            causes = (_staying(each, is_global=is_global) for each in graph.steps[name].operators)
+            if why := next(filter(None, causes), None):
                 log.info("'%s' %s, so it runs on this machine.", name, why)
 
     def settle(self) -> None:
         """Once a build's state is restored."""
         self._defer_to_all(partial(Shard.keep_only, build=self.build))
-        if self._placed_at:
-            took_s, self._placed_at = time.monotonic() - self._placed_at, 0.0
+        if self._grown_at:
+            took_s, self._grown_at = time.monotonic() - self._grown_at, 0.0
             self._may_move_at = time.monotonic() + took_s / _MOST_SPENT_MOVING
 
     def note_batch(self) -> None:
@@ -219,12 +222,14 @@ class Shards:
             self.defer(number, object(), job)
 
 
-def _staying(operator: Operator) -> str | None:
+def _staying(operator: Operator, *, is_global: bool) -> str | None:
     """Why an operator that keeps something is on no shard."""
     match operator:
         case HoldOperator():
             return "holds rows back on disk"
         case OnceOperator() | GatherOperator() | RowOperator(broadcast=Broadcast(by_track=True)):
+            return "needs the rows of all tracks"
+        case TrackOperator() if is_global:
             return "needs the rows of all tracks"
     return None
 
