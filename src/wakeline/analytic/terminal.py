@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from wakeline.analytic.config.definition import Definition
 from wakeline.core import alarms
-from wakeline.core.logs import heading, printable
+from wakeline.core.logs import heading, is_event, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -48,7 +48,7 @@ class Reporter(logging.Handler):
         # A graph is built, and a source loaded, many times over. Trouble that returns is news.
         if record.name == alarms.__name__ or len(self._said) > _MOST_REMEMBERED:
             self._said.clear()
-        if text not in self._said:
+        if text not in self._said or is_event(record):
             self._said.add(text)
             self.say(text)
 

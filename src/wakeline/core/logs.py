@@ -14,9 +14,16 @@ RESTATED: ContextVar[list[str] | None] = ContextVar("restated", default=None)
 ON_RESTATED: list[Callable[[str, list[str]], None]] = []
 # The analytic for which the server is working.
 SPEAKER = ContextVar("speaker", default="")
+# As a record's `extra`: it tells of something that happened, and not of how things stand. So it is
+# shown each time, and kept in no status.
+EVENT = {"is_event": True}
 
 # What another process has logged: the setting that it was about, its level and its text.
 Said = list[tuple[tuple[str | int, ...], int, str]]
+
+
+def is_event(record: logging.LogRecord) -> bool:
+    return EVENT.keys() <= vars(record).keys()
 
 
 def say_again(said: Said) -> None:

@@ -21,7 +21,7 @@ import psutil
 
 from wakeline.core.alarms import Troubles
 from wakeline.core.errors import RunError, WakelineError, unexpected
-from wakeline.core.logs import Said
+from wakeline.core.logs import EVENT, Said
 from wakeline.engine.cluster.workers import Workers, attempt, no_scheduler, packed, unpacked
 from wakeline.engine.shards.hosts import Job, ShardLostError
 from wakeline.engine.shards.shard import Shard
@@ -97,7 +97,7 @@ class ActorHost:
     def end(self, cause: str = "") -> None:
         """With no `cause`, it is merely not needed any more."""
         if cause and self.is_ready:
-            log.warning("The worker %s %s.", self.name, cause)
+            log.warning("The worker %s %s.", self.name, cause, extra=EVENT)
         self._cause = self._cause or cause
         self._is_over.set()
 
@@ -168,6 +168,8 @@ class ActorCluster:
         self._workers: Workers | None = None
         self._absent: WakelineError | None = no_scheduler(address)
         self._had_hosts_at, self._is_closed = time.monotonic(), Event()
+        # It sets the levels as it is imported.
+        import_module("distributed")
         self._levels = {name: logging.getLogger(name).level for name in _NOISY}
         for name in _NOISY:
             logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -16,7 +16,7 @@ import polars as pl
 
 from wakeline.core.alarms import Trouble, Troubles
 from wakeline.core.errors import WakelineError
-from wakeline.core.logs import Said, say_again
+from wakeline.core.logs import EVENT, Said, say_again
 from wakeline.engine.graph import Graph
 from wakeline.engine.shards.shard import Key, Shard, Status
 from wakeline.plugin.operators import (
@@ -154,7 +154,7 @@ class Shards:
         self._defer_to_all(partial(Shard.keep_only, build=None))
         if self._hosts and self._hosts != before:
             names = ", ".join(each.name for each in self._hosts)
-            log.info("Tracks are on %s: %s.", _counted(len(self._hosts)), names)
+            log.info("Tracks are on %s: %s.", _counted(len(self._hosts)), names, extra=EVENT)
 
     def begin(self, graph: Graph) -> None:
         """Before each build. The runners of the last one are there until `settle`."""

@@ -101,5 +101,5 @@ class _Log(logging.Handler):
             link.reporter.handle(record)
         # Alarms have their own place in the status, and a fork of this process has no pipe.
         is_warning = record.levelno >= logging.WARNING and record.name != alarms.__name__
-        if is_warning and os.getpid() == self._pid:
+        if is_warning and not logs.is_event(record) and os.getpid() == self._pid:
             link.warn(record.getMessage())
