@@ -10,6 +10,7 @@ reads the new rows of a layer each minute.
 
 import argparse
 import json
+import re
 import socket
 import sqlite3
 import sys
@@ -42,8 +43,8 @@ UP_S, DOWN_S = 40, 20
 SAMPLE_EVERY_S, PATIENCE_S = 10, 180
 # A figure has levelled off if its peak in the last third is at most this much over the middle's.
 MOST_GROWTH = 1.1
-# What comes and goes in a few MB may well double by chance.
-LEAST_GROWTH_MB = 2
+# What takes hardly any room may well double by chance.
+LEAST_GROWTH_MB = 0.5
 # These have bounds that no setting brings within a soak, or keep every row for the accounting.
 FILLING = ("map_events_mb", "alerts_mb", "layer_rows_mb")
 # The defaults are a day, and no limit for a layer.
@@ -68,6 +69,8 @@ class Soak(NamedTuple):
     peaks: dict[str, list[float]]
     # The figures that have not levelled off.
     growing: list[str]
+    # Why the server gave analytics other processes, in its own words.
+    partings: list[str]
 
 
 class Webhook(ThreadingHTTPServer):
@@ -370,6 +373,7 @@ def figures(minutes: float = 15, analytics: int = 30) -> Soak:
             samples, visitors = drive(server, fleet, minutes * 60)
             webhook.flaps, made = False, pl.concat(fleet.made)
             counts = account(server, made, webhook, analytics)
+            partings = sorted({*re.findall(r"\] (.*) It gets a process", server.log)})
         webhook.shutdown()
     counts |= {"rows": made.height, "late": fleet.late, "tracks": made["id"].n_unique()}
     peaks = {
@@ -381,7 +385,8 @@ def figures(minutes: float = 15, analytics: int = 30) -> Soak:
         for name, (_, middle, last) in peaks.items()
         if last > max(middle * MOST_GROWTH, middle + LEAST_GROWTH_MB * name.endswith("_mb"))
     ]
-    return Soak(minutes, analytics, counts | {"visitors": visitors}, SETTINGS, peaks, growing)
+    counts["visitors"] = visitors
+    return Soak(minutes, analytics, counts, SETTINGS, peaks, growing, partings)
 
 
 def main() -> None:
