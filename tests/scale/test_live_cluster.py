@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, closing, contextmanager
 
 import polars as pl
@@ -15,10 +16,12 @@ import pytest
 import wakeline
 from tests.analytic.test_real_data import RUNS
 from tests.scale.dask_cluster import DaskCluster
+from tests.servers import closed_port
 from tests.serving import eventually, served, write_items
 from tests.support import shared, unavailable
+from wakeline.core.errors import RunError
 from wakeline.engine import inflow
-from wakeline.engine.cluster import actors
+from wakeline.engine.cluster import actors, workers
 from wakeline.engine.live import LiveLoop
 from wakeline.engine.shards import hosts
 
@@ -196,6 +199,16 @@ def test_under_a_server_rows_wait_for_workers_and_outlast_the_coordinator(dask, 
         assert saving(dask.address).is_success
         assert "may name only a scheduler that a saved" in saving("tcp://127.0.0.1:1").text
         assert "Traceback" not in server.log
+
+
+def test_trying_a_scheduler_again_and_again_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setattr(workers, "CONNECT_S", 0.01)
+    before = threading.active_count()
+    with closed_port() as port:
+        for _ in range(10):
+            with pytest.raises(RunError, match="No Dask scheduler answers"):
+                workers.Workers(f"tcp://127.0.0.1:{port}")
+    eventually(lambda: threading.active_count() < before + 3, "their threads to end")
 
 
 @contextmanager

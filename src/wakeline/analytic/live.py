@@ -17,7 +17,7 @@ from wakeline.analytic.planning.fence_ids import FenceIds
 from wakeline.analytic.planning.live_sources import Refresher
 from wakeline.analytic.planning.plan import Plan
 from wakeline.analytic.sinks import Sinks
-from wakeline.core.alarms import Alarms
+from wakeline.core.alarms import Alarms, Troubles
 from wakeline.core.clock import until_beat, wall_time
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import DiskFullError, RunError, under
@@ -28,7 +28,7 @@ from wakeline.engine.clock_steps import ClockKeeper, catch_up_with_clock
 from wakeline.engine.inflow import Inflow, Replays, Streams
 from wakeline.engine.live import STEP_TROUBLES, LiveLoop, Watcher
 from wakeline.engine.outcome import REJECTED, Outcome, require_good_rows
-from wakeline.engine.shards.hosts import CLUSTER_TROUBLES, Shards
+from wakeline.engine.shards.hosts import CLUSTER_DOWN, CLUSTER_TROUBLES, Shards
 from wakeline.engine.sinks import ALARM_SCHEMA
 from wakeline.plugin.inputs import GeneratedFeed, Recording, Stream, Table
 from wakeline.store.state import StateStore, cursor_note, saved_clock
@@ -247,10 +247,17 @@ class LiveRun:
                 since = self.loop.too_late_since(item)
                 self._alarms.start(trouble, item, troubles[trouble, item], since)
         self._alarms.keep(STEP_TROUBLES, troubles)
-        self._alarms.keep(CLUSTER_TROUBLES, self.shards.troubles if self.shards else {})
+        self._alarms.keep(CLUSTER_TROUBLES, self._cluster_troubles())
         self._sinks.tend(self._resend)
         if self.loop.is_saved:
             self._adopt_sources()
+
+    def _cluster_troubles(self) -> Troubles:
+        """An outage, even one that an earlier run met, is over only once there are shards."""
+        if not self.shards:
+            return {}
+        down = None if self.shards.health else self._alarms.active.get(CLUSTER_DOWN)
+        return {**self.shards.troubles, **({CLUSTER_DOWN: down.cause} if down else {})}
 
     def _resend(self, feed: str, records: list[str]) -> None:
         if subscription := self._feeds.subscriptions.get(feed):

@@ -23,7 +23,7 @@ from wakeline.core.alarms import Troubles
 from wakeline.core.errors import RunError, WakelineError, unexpected
 from wakeline.core.logs import EVENT, Said
 from wakeline.engine.cluster.workers import Workers, attempt, no_scheduler, packed, unpacked
-from wakeline.engine.shards.hosts import Job, ShardLostError
+from wakeline.engine.shards.hosts import CLUSTER_DOWN, Job, ShardLostError
 from wakeline.engine.shards.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -185,7 +185,7 @@ class ActorCluster:
         return [each for _, each in sorted(self._hosts.items()) if each.is_ready]
 
     @property
-    def cause(self) -> str | None:
+    def _cause(self) -> str | None:
         if self.hosts:
             return None
         if refusals := [each.refusal for each in self._hosts.values() if each.refusal]:
@@ -196,15 +196,13 @@ class ActorCluster:
 
     @property
     def troubles(self) -> Troubles:
-        if not (cause := self.cause):
+        if not (cause := self._cause):
             self._had_hosts_at = time.monotonic()
             refused = (each for each in self._hosts.values() if each.refusal)
             return {("worker_refused", each.address): str(each.refusal) for each in refused}
         patience_s = ALARM_AFTER_S + PATIENCE_S * self._is_placing
         is_lasting = time.monotonic() - self._had_hosts_at >= patience_s
-        return (
-            {("cluster_down", ""): f"{cause} Rows wait in their feeds' logs."} if is_lasting else {}
-        )
+        return {CLUSTER_DOWN: f"{cause} Rows wait in their feeds' logs."} if is_lasting else {}
 
     def close(self) -> None:
         self._is_closed.set()
@@ -228,8 +226,10 @@ class ActorCluster:
         try:
             self._workers = workers = self._workers or Workers(self._address, is_direct=True)
             names, self._absent = workers.names(), None
-        except WakelineError as error:
-            self._absent = error
+        except Exception as error:
+            self._absent = (
+                error if isinstance(error, WakelineError) else no_scheduler(self._address)
+            )
             self._leave("is cut off from this machine, with its scheduler")
             return
         for address in self._hosts.keys() - names.keys():

@@ -1,16 +1,19 @@
 """The workers of a Dask scheduler, as something that calls functions."""
 
+import asyncio
 import logging
 import os
 import pickle
 import platform
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from wakeline.core.errors import CURRENT_KEY, ConfigError, RunError, WakelineError
@@ -33,24 +36,25 @@ class Workers:
         """With `is_direct`, data goes to the workers without passing the scheduler."""
         from distributed import Client
 
-        self._address = address
+        # A client that fails to connect would leave a loop of its own running.
+        self._address, (loop, self._stop_loop) = address, _running_loop()
+        options = {"timeout": CONNECT_S, "set_as_default": False, "direct_to_workers": is_direct}
         try:
-            self._client = Client(
-                address, timeout=CONNECT_S, set_as_default=False, direct_to_workers=is_direct
-            )
-        except (ValueError, TypeError) as error:
+            self._client = Client(address, loop, **options)
+        except Exception as error:
+            self._stop_loop()
+            if not isinstance(error, ValueError | TypeError):
+                raise no_scheduler(address) from None
             hint = "For tls://, name the certificates in Dask's own configuration."
             raise ConfigError(f"Dask cannot use '{address}': {error}.", hint=hint) from None
-        except (OSError, RuntimeError):
-            raise no_scheduler(address) from None
 
     def names(self) -> dict[str, str]:
         """By its address, what to call each worker that is there now."""
         client = self._client
         with self._explained():
-            if client.status != "running":
+            if not (scheduler := client.scheduler) or client.status != "running":
                 raise ConnectionError
-            found = client.sync(client.scheduler.identity, callback_timeout=ANSWER_S)["workers"]
+            found = client.sync(scheduler.identity, callback_timeout=ANSWER_S)["workers"]
         names = {address: str(each["name"]) for address, each in found.items()}
         return {at: at if name == at else f"'{name}' at {at}" for at, name in names.items()}
 
@@ -121,6 +125,7 @@ class Workers:
     def close(self) -> None:
         with suppress(OSError):
             self._client.close()
+        self._stop_loop()
 
     def _ask_one(self, address: str, function: Callable[..., object], *arguments: object) -> object:
         answers = self._client.run(
@@ -148,6 +153,20 @@ class Workers:
             raise RunError("Several workers died at the same task.", hint=hint) from None
         except (OSError, CancelledError):
             raise RunError(f"The scheduler at {self._address} was lost during the run.") from None
+
+
+def _running_loop() -> tuple[Any, Callable[[], None]]:
+    """An event loop on a thread of its own, and what stops it."""
+    from tornado.ioloop import IOLoop
+
+    started, stop = Future[Any](), asyncio.Event()
+
+    async def run() -> None:
+        started.set_result(IOLoop.current())
+        await stop.wait()
+
+    Thread(target=asyncio.run, args=(run(),), name="dask", daemon=True).start()
+    return started.result(), partial(started.result().add_callback, stop.set)
 
 
 def no_scheduler(address: str) -> RunError:

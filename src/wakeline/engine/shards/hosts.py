@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Job = Callable[[Shard], T]
 
+CLUSTER_DOWN: tuple[Trouble, str] = "cluster_down", ""
 CLUSTER_TROUBLES: tuple[Trouble, ...] = ("cluster_down", "worker_refused")
 
 # A batch that takes longer hangs. It gets twice as long at each try, in case it is only slow.
@@ -92,7 +93,7 @@ class Shards:
         self._tables: dict[tuple[str, str], pl.DataFrame] = {}
         self.rows, self._busy_s = Counter[int](), list[float]()
         self._told: set[str] = set()
-        self._is_lost, self._losses = False, list[str]()
+        self._are_working, self._losses = False, list[str]()
         # By the monotonic clock.
         self.heard_at = self._grown_at = self._may_move_at = self._settled_at = 0.0
         self._offered = cluster.hosts
@@ -106,7 +107,8 @@ class Shards:
     @property
     def health(self) -> list[ShardHealth]:
         """Any thread may ask."""
-        hosts, statuses = () if self._is_lost else self._hosts, [*self.statuses.values()]
+        statuses = [*self.statuses.values()]
+        hosts = self._hosts if self._are_working and not self._lacks_host else ()
         return [
             ShardHealth(
                 host.name,
@@ -123,17 +125,15 @@ class Shards:
         troubles = dict(self._cluster.troubles)
         if len(self._losses) >= _LOSSES_IN_A_ROW:
             cause = f"Shards keep being lost, perhaps for want of memory. {self._losses[-1]}"
-            troubles.setdefault(("cluster_down", ""), cause)
+            troubles.setdefault(CLUSTER_DOWN, cause)
         return troubles
 
     @property
     def must_move(self) -> bool:
         """Whether the next build should have other hosts."""
-        offered = self._cluster.hosts
-        if any(each not in offered for each in self._hosts):
-            return True
-        has_more = len(offered) > len(self._hosts)
-        return has_more and self.can_move and time.monotonic() >= self._may_move_at
+        has_more = len(self._cluster.hosts) > len(self._hosts)
+        may_grow = has_more and self.can_move and time.monotonic() >= self._may_move_at
+        return may_grow or self._lacks_host
 
     @property
     def can_move(self) -> bool:
@@ -147,7 +147,7 @@ class Shards:
     def move(self) -> None:
         """To the hosts that there are now. They start with no tracks."""
         before, self._hosts = self._hosts, self._cluster.hosts
-        self.statuses, self._tables, self._is_lost = {}, {}, False
+        self.statuses, self._tables, self._are_working = {}, {}, False
         self._deferred = [{} for _ in self._hosts]
         self.rows, self._busy_s = Counter(), [0.0] * len(self._hosts)
         self._grown_at = time.monotonic() if 0 < len(before) < len(self._hosts) else 0.0
@@ -168,6 +168,7 @@ class Shards:
 
     def settle(self) -> None:
         """Once a build's state is restored."""
+        self._are_working = True
         self._defer_to_all(partial(Shard.keep_only, build=self.build))
         if self._grown_at:
             took_s, self._grown_at = time.monotonic() - self._grown_at, 0.0
@@ -211,11 +212,16 @@ class Shards:
         self.heard_at = time.monotonic()
         say_again(said)
         if errors and isinstance(errors[0], ShardLostError):
-            self._is_lost = True
+            self._are_working = False
             self._losses.append(str(errors[0]))
         if errors:
             raise errors[0]
         return results
+
+    @property
+    def _lacks_host(self) -> bool:
+        offered = self._cluster.hosts
+        return any(each not in offered for each in self._hosts)
 
     def _defer_to_all(self, job: Job[None]) -> None:
         for number in range(len(self._hosts)):

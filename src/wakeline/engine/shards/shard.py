@@ -1,6 +1,6 @@
 """One shard: for each track operator of an analytic, a keyed runner with some of the tracks.
 
-It reads no file and saves nothing. All that it knows, the coordinator has sent it.
+It saves nothing, and needs none of the analytic's files. The coordinator sends it all.
 """
 
 import time

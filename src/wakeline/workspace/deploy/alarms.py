@@ -29,6 +29,7 @@ from wakeline.core.clock import wall_time
 from wakeline.core.errors import DamagedFileError, RunError, WakelineError, under, unexpected
 from wakeline.core.folders import LAYERS, STATE
 from wakeline.core.logs import speaking_for
+from wakeline.engine.shards.hosts import CLUSTER_DOWN
 from wakeline.engine.sinks import ALARM_SCHEMA, Outbox
 from wakeline.feeds.host import FeedHost
 from wakeline.plugin.output import SEQUENCE, Output
@@ -174,7 +175,11 @@ class AlarmMonitor:
                 (a.trouble, a.item): a.since for a in progress.alarms if a.trouble == "late_rows"
             }
             if time.monotonic() - live.started > _WORKER_SETTLES_S:
-                self._inherited = {}
+                # It takes longer to know that a cluster is still down.
+                waits = live.version.definition.cluster and not progress.shards
+                self._inherited = {
+                    k: c for k, c in self._inherited.items() if waits and k == CLUSTER_DOWN
+                }
         return self._inherited | self._reported
 
     def _down(self, version: Version | None, active: _Causes) -> _Causes:
