@@ -382,6 +382,25 @@ def test_a_poll_whose_pages_fail_brings_nothing(polls, begin, second, options, t
     assert polls.tracks == []
 
 
+@pytest.mark.parametrize("by", ["link", "cursor"])
+@pytest.mark.parametrize(
+    "path", ["meta.next_page", "meta.nextPgae", "meta.nxtPage", "metas.nextPage"]
+)
+def test_a_misspelt_path_does_not_pass_for_the_last_page(polls, begin, by, path):
+    begin(rows("a", meta={"nextPage": "/2"}), root="items", paging={"by": by, "path": path})
+    with pytest.raises(RunError, match=r"Did you mean 'meta\.nextPage'"):
+        polls.poll()
+    assert polls.tracks == []
+
+
+@pytest.mark.parametrize(
+    "meta", [{"prev": "1"}, {"text": "ok"}, {"next": None, "Next": "2"}, {"_next": False}, {}]
+)
+def test_a_last_page_may_have_names_like_that_of_the_cursor(polls, begin, meta):
+    begin(rows("a", meta=meta), root="items", paging={"by": "cursor", "path": "meta.next"})
+    assert polls.poll() == ["a"]
+
+
 def test_credentials_stay_with_their_server(polls, begin, serve):
     other, there = serve(lambda request: rows("b"))
     first = (200, {"Link": f"<{other}>; rel=next"}, rows("a"))

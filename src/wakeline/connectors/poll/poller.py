@@ -22,7 +22,7 @@ from wakeline.connectors.download import TooLargeError
 from wakeline.connectors.options import revealed
 from wakeline.connectors.poll.auth import Authenticator
 from wakeline.connectors.poll.options import Paging, PollOptions, with_times
-from wakeline.connectors.poll.values import complaint_in, value_at, with_value
+from wakeline.connectors.poll.values import complaint_in, likely_path, value_at, with_value
 from wakeline.connectors.poll.weather_alerts import WeatherAlerts
 from wakeline.connectors.polling import PollResult, with_parameters
 from wakeline.connectors.web import FORM, StatusError, WebClient, WebRequest, header_time
@@ -291,6 +291,9 @@ def _next_request(
 def _next_of(paging: Paging, page: _ReplyPage) -> Any:
     """A page's link or cursor; None if it has none."""
     lead = _at(paging.path, page) if paging.path else page.reply.links.get("next", {}).get("url")
+    # It would pass for the last page, and the rest would never be read.
+    if lead is None and paging.path and (meant := likely_path(paging.path, _json(page))):
+        raise RunError(f"It has no '{paging.path}'.", hint=f"Did you mean '{meant}'?")
     return None if lead is False or lead == "" else lead
 
 
@@ -306,9 +309,13 @@ def _is_last(paging: Paging, page: _ReplyPage) -> bool:
 
 def _at(path: str, page: _ReplyPage) -> Any:
     try:
-        return value_at(path, json.loads(page.body.strip() or b"null"))
+        return value_at(path, _json(page))
     except ValueError:
         raise RunError(f"It is not one JSON document, in which to find '{path}'.") from None
+
+
+def _json(page: _ReplyPage) -> Any:
+    return json.loads(page.body.strip() or b"null")
 
 
 def _asking_for(paging: Paging, request: WebRequest, value: Any) -> WebRequest:
