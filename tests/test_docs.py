@@ -19,10 +19,20 @@ def test_the_reference_is_current():
     assert {path: path.read_text() for path in pages} == pages, "Run `make reference`."
 
 
+def anchors(page):
+    # The figures are measured seldom, so their template may have a section that they lack.
+    if page.name == "performance.md":
+        page = ROOT / "benchmarks/performance.md.jinja"
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_tutorial_runs_as_shown(tmp_path):
