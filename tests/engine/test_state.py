@@ -12,7 +12,17 @@ from wakeline.engine import checkpoint
 from wakeline.engine.keyed import runner
 from wakeline.engine.keyed.row_store import RowStore
 from wakeline.engine.keyed.slots import Slots
-from wakeline.plugin.testing.tools import IN_SQUARE, OUTSIDE, SQUARE, Live, column, van, zones
+from wakeline.plugin.testing.tools import (
+    IN_NEIGHBOUR,
+    IN_SQUARE,
+    NEIGHBOUR,
+    OUTSIDE,
+    SQUARE,
+    Live,
+    column,
+    van,
+    zones,
+)
 
 ALARM = {"tool": "detect_incidents", "open": "v > 5"}
 BEFORE = {"before": {"tool": "calculate_field", "fields": {"was": "prev(t)"}}}
@@ -195,3 +205,27 @@ def test_kept_rows_are_whole_where_hidden_columns_share_a_fields_memory():
     found = store.get(np.arange(count)[::-1])
     assert found.schema == rows.schema
     assert found.equals(rows.reverse())
+
+
+def test_an_edit_of_fences_saves_only_the_tracks_that_it_changes():
+    steps, a = {"visits": {"tool": "geofence", "with": "zones"}}, {"name": "a", "shape": SQUARE}
+    live = Live(steps, {"zones": zones(a, {"name": "b", "shape": NEIGHBOUR})})
+    places = {"z": IN_NEIGHBOUR, "stays": IN_SQUARE, "out": OUTSIDE, "moved": IN_NEIGHBOUR}
+    live.send(*(van(0, place, id=name) for name, place in places.items())).take()
+    live.edit(steps, {"zones": zones(a, {"name": "c", "shape": NEIGHBOUR})}).at(1)
+    told = [(name, *each) for name in ("moved", "z") for each in [("lost", "b"), ("found", "c")]]
+    assert column(live.take(), "id", "event", "fence_id") == told
+    assert next(live.saved("visits/visits"))["track"].to_list() == ["z", "moved"]
+    assert live.restart().at(2).take() == []
+
+
+@pytest.mark.parametrize("together", [1, 2, 4])
+def test_a_track_with_no_position_is_retested_at_its_last(together):
+    steps, nowhere = {"visits": {"tool": "geofence", "with": "zones"}}, {"lon": None, "lat": None}
+    rows = [van(0, **nowhere), van(0, OUTSIDE), van(0, IN_SQUARE), van(0, **nowhere)]
+    live = Live(steps, {"zones": zones({"name": "b", "shape": NEIGHBOUR})})
+    for at in range(0, 4, together):
+        live.send(*rows[at : at + together])
+    live.restart().send(van(0, **nowhere, v=7))
+    live.edit(steps, {"zones": zones({"name": "a", "shape": SQUARE})}).at(1)
+    assert column(live.take(), "event", "v") == [("found", 7)]

@@ -2,6 +2,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import ClassVar
 
+import numpy as np
+import polars as pl
 import pytest
 import shapely
 
@@ -129,3 +131,28 @@ def test_trails_begin_with_an_edit_and_are_cut_at_the_antimeridian():
     live.take()
     live.edit({"step": MOTION | {"geometry": "trail"}}).send(van(20, -179, 3))
     assert trails(live) == ["MULTILINESTRING ((179 1, 180 2), (-180 2, -179 3))"]
+
+
+def test_legs_in_the_first_saved_format_go_on():
+    steps = {"motion": {"tool": "calculate_motion_statistics", "history": 4}}
+    rows = [van(t * t, lon=10 + t / 100, v=t**3) for t in range(6)]
+    live = Live(steps, z="v").send(*rows[:5])
+    (saved,) = live.saved("motion/motion")
+    legs = np.zeros((1, 3, 4))
+    legs[..., :2], legs[..., 3] = (
+        saved["tool.ring"].to_numpy().reshape(3, 2),
+        saved["tool.climbs"][0],
+    )
+    first = saved.drop("tool.ring", "tool.climbs").hstack(
+        [pl.Series("tool.legs", legs.reshape(1, 12))]
+    )
+    live.store.add_state("motion/motion", first)
+    assert live.restart().send(rows[5]).take() == Live(steps, z="v").send(*rows).take()
+
+
+def test_heights_that_an_edit_brings_count_from_then_on():
+    steps = {"motion": {"tool": "calculate_motion_statistics", "history": 5}}
+    live = Live(steps).send(van(0, v=1), van(1, v=2))
+    live._feeds["vans"]["z"] = "v"
+    live.edit(steps).send(van(2, v=4), van(3, v=8))
+    assert column(live.take()[2:], "total_climb_m", "total_duration_s") == [(None, 2), (4, 3)]

@@ -111,7 +111,8 @@ class Recall:
     depth: int = 1
     # Whether rows with no position are passed over.
     positioned: bool = False
-    # Whether rows need them, and not only the events that repeat a row. If not, the depth is 1.
+    # Whether rows need them, and not only the events that repeat a row which is passed over. If
+    # not, the depth is 1.
     for_rows: bool = True
     # Whether rows are passed over in which the first of the columns is null.
     skips_nulls: bool = False
@@ -130,6 +131,8 @@ class TrackOperator:
             order. If it wants TICK or EXPIRY, it gives its results through `with_due`.
         arrays: By name, what each track has one of.
         optional_arrays: Those of them that saved state may lack. They are then zero.
+        lacking_arrays: Where saved state lacks any, gives those that it can work out from the saved
+            ones, such as after a change of their format.
         broadcasts: Only an operator that wants RETEST may have more than one.
         wants: The track events that it wants besides rows: EXPIRY, TICK, RETEST.
         silence: The silence that its timers measure, if any. Rows that were lost in an outage
@@ -178,6 +181,7 @@ class TrackOperator:
         Callable[[Mapping[str, Records], LatestRows], tuple[pl.DataFrame, Indexes]] | None
     ) = None
     opens_with: str | None = None
+    lacking_arrays: Callable[[Mapping[str, pl.Series]], Mapping[str, Records]] = lambda _: {}
 
     @property
     def has_timers(self) -> bool:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, Literal
@@ -60,10 +60,10 @@ _TRACK_STATE = np.dtype(
         ("anchor_y", np.float64),
     ]
 )
-_METRES, _SECONDS, _ACCELERATION, _CLIMB = range(4)
+_METRES, _SECONDS = range(2)
 
 _BLOCK = 256
-_NO_HEIGHTS = frozen(np.empty(0))
+_NO_HEIGHTS, _NO_CLIMBS = frozen(np.empty(0)), np.empty((0, 0))
 
 
 class _Measure(IntEnum):
@@ -128,8 +128,8 @@ class CalculateMotionStatistics(ComputingTool, StatefulTool):
     traits = Traits("track", passes_rows=True, keeps_keys=True)
 
     history: int = Field(default=3, ge=2, le=1000)
-    """How many observations are looked at, this one included: 2 to 1000. Each takes 32 bytes
-    a track."""
+    """How many observations are looked at, this one included: 2 to 1000. Each takes 16 bytes
+    a track, or 24 with `z`."""
     fields: OneOrMore[str] = ()
     """Computes only these, named with their units but without `prefix`. By default all."""
     speed_unit: Literal["mps", "kmh", "mph", "kn"] = "mps"
@@ -170,7 +170,8 @@ class CalculateMotionStatistics(ComputingTool, StatefulTool):
             rows = events.rows
             table = _measure_legs(
                 events.state["track"],
-                events.state["legs"],
+                events.state["ring"],
+                events.state.get("climbs", _NO_CLIMBS),
                 events.kind,
                 events.slot,
                 events.time,
@@ -190,7 +191,11 @@ class CalculateMotionStatistics(ComputingTool, StatefulTool):
                 return _as_trails(rows, events, table[-2], table[-1])
             return _as_legs(rows, table[-2], table[-1]) if self.geometry == "leg" else rows
 
-        arrays = {"track": _TRACK_STATE, "legs": _ring(self.history - 1)}
+        # Room for a track's last legs. Leg n is at n modulo their number.
+        ring = np.dtype((np.float64, (self.history - 1, 2)))
+        arrays: dict[str, np.dtype[Any]] = {"track": _TRACK_STATE, "ring": ring}
+        if Z in context.schema.columns:
+            arrays["climbs"] = np.dtype((np.float64, (self.history - 1,)))
         if self.geometry == "trail":
             places = np.dtype((np.float64, (self.history - 1, 2)))
             arrays |= {"trail": places, "trail legs": np.dtype(np.int64)}
@@ -198,7 +203,13 @@ class CalculateMotionStatistics(ComputingTool, StatefulTool):
         optional = frozenset({"trail", "trail legs"})
         return [
             TrackOperator(
-                "motion", schema, follow, self.time_window, arrays=arrays, optional_arrays=optional
+                "motion",
+                schema,
+                follow,
+                self.time_window,
+                arrays=arrays,
+                optional_arrays=optional,
+                lacking_arrays=_lacking,
             )
         ]
 
@@ -291,15 +302,24 @@ def _follow_trails(
     return x[:used], y[:used], ends
 
 
-def _ring(legs: int) -> np.dtype[Any]:
-    """Room for a track's last legs. Leg n is at n modulo their number."""
-    return np.dtype((np.float64, (legs, 4)))
+def _lacking(saved: Mapping[str, pl.Series]) -> dict[str, Floats]:
+    if "legs" in saved:
+        # The first format had metres, seconds, acceleration and climb for each.
+        legs = saved["legs"].to_numpy().reshape(len(saved["legs"]), -1, 4)
+        return {"ring": legs[:, :, :2], "climbs": legs[:, :, 3]}
+    # An edit has given the rows a height.
+    return (
+        {"climbs": np.full_like(saved["ring"].to_numpy()[:, ::2], np.nan)}
+        if "ring" in saved
+        else {}
+    )
 
 
 @kernel
 def _measure_legs(
     tracks: Records,
     rings: Floats,
+    climb_rings: Floats,
     kinds: Codes,
     slots: Indexes,
     times: Ints,
@@ -357,14 +377,17 @@ def _measure_legs(
             prefetch_ahead(rings, slots, at)
             if legs[n] < 0:
                 continue
-            _add_leg(rings, slot, legs[n], metres[n], seconds[n], climbs[n], values)
+            _add_leg(rings, slot, legs[n], metres[n], seconds[n], values)
             values[_Measure.FROM_X.value], values[_Measure.FROM_Y.value] = from_xs[n], from_ys[n]
             if len(zs):
+                climb_rings[slot, legs[n] % rings.shape[1]] = values[_Measure.CLIMB.value] = climbs[
+                    n
+                ]
                 values[_Measure.SLOPE.value] = climbs[n] / metres[n] if metres[n] > 0 else np.nan
             if wants_bearing:
                 values[_Measure.BEARING.value] = bearing(from_xs[n], from_ys[n], xs[at], ys[at])
             if wants_history:
-                _sum_up(rings, slot, legs[n], values)
+                _sum_up(rings, climb_rings, slot, legs[n], values)
             if wants_idling:
                 is_idle = anchored[n] >= idle_time
                 values[_Measure.IDLING.value] = is_idle and anchored[n] > 0
@@ -384,7 +407,7 @@ def _wants(wanted: Ints, first: _Measure, last: _Measure) -> bool:
 
 @inline
 def _add_leg(
-    rings: Floats, slot: int, leg: int, metres: float, seconds: float, climb: float, values: Floats
+    rings: Floats, slot: int, leg: int, metres: float, seconds: float, values: Floats
 ) -> None:
     size = rings.shape[1]
     here = int(np.uint64(leg) % np.uint64(size))
@@ -396,20 +419,19 @@ def _add_leg(
         ) / seconds
     values[_Measure.DISTANCE.value] = rings[slot, here, _METRES] = metres
     values[_Measure.DURATION.value] = rings[slot, here, _SECONDS] = seconds
-    values[_Measure.ACCELERATION.value] = rings[slot, here, _ACCELERATION] = acceleration
-    values[_Measure.CLIMB.value] = rings[slot, here, _CLIMB] = climb
+    values[_Measure.ACCELERATION.value] = acceleration
     values[_Measure.SPEED.value] = speed
 
 
 @inline
-def _sum_up(rings: Floats, slot: int, newest: int, values: Floats) -> None:
+def _sum_up(rings: Floats, climb_rings: Floats, slot: int, newest: int, values: Floats) -> None:
     """The statistics of the legs in the history, added up oldest first."""
     size = rings.shape[1]
     count = min(newest + 1, size)
     for measure in range(_Measure.TOTAL_DISTANCE.value, _Measure.AVG_ACCELERATION.value + 1):
         values[measure] = np.nan
     values[_Measure.TOTAL_CLIMB.value] = np.nan
-    metres = seconds = accelerations = 0.0
+    metres = seconds = accelerations = speed = 0.0
 
     for age in range(count - 1, -1, -1):
         leg = (newest - age) % size
@@ -417,13 +439,15 @@ def _sum_up(rings: Floats, slot: int, newest: int, values: Floats) -> None:
         metres, seconds = metres + length, seconds + duration
         _widen(values, _Measure.MIN_DISTANCE, length)
         _widen(values, _Measure.MIN_DURATION, duration)
-        _widen(values, _Measure.MIN_SPEED, length / duration)
+        speed_before, speed = speed, length / duration
+        _widen(values, _Measure.MIN_SPEED, speed)
         # The oldest leg's acceleration rests on an observation from before the history.
         if age < count - 1:
-            accelerations += rings[slot, leg, _ACCELERATION]
-            _widen(values, _Measure.MIN_ACCELERATION, rings[slot, leg, _ACCELERATION])
-        climb, climbed = rings[slot, leg, _CLIMB], values[_Measure.TOTAL_CLIMB.value]
-        if not np.isnan(climb):
+            acceleration = (speed - speed_before) / duration
+            accelerations += acceleration
+            _widen(values, _Measure.MIN_ACCELERATION, acceleration)
+        if len(climb_rings) and not np.isnan(climb_rings[slot, leg]):
+            climb, climbed = climb_rings[slot, leg], values[_Measure.TOTAL_CLIMB.value]
             values[_Measure.TOTAL_CLIMB.value] = climb if np.isnan(climbed) else climbed + climb
 
     values[_Measure.TOTAL_DISTANCE.value], values[_Measure.TOTAL_DURATION.value] = metres, seconds

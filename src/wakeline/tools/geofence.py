@@ -125,8 +125,7 @@ _TRACK_STATE = np.dtype(
         # The clock may run ahead of a track's rows. A stay that it ended by then stays ended.
         ("judged", np.int64),
         ("located", np.bool_),
-    ],
-    align=True,
+    ]
 )
 _FENCE = np.dtype(
     [

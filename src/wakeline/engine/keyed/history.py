@@ -10,7 +10,7 @@ from wakeline.core.kernel import Codes, Flags, Indexes, Ints, frozen, kernel
 from wakeline.engine.keyed.arrays import grown
 from wakeline.engine.keyed.clock import EventPlan
 from wakeline.engine.keyed.row_store import RowStore
-from wakeline.plugin.track_events import FIRST, LATE, is_in_order
+from wakeline.plugin.track_events import FIRST, LATE, NEXT, is_in_order
 
 _NULL_ROW = 0
 
@@ -112,6 +112,47 @@ class RowHistory:
 
     def forget(self, slots: Indexes) -> None:
         self.store.clear(self.positions(slots))
+
+
+class Fallback(RowHistory):
+    """The last row with a value in `needed`, for tracks whose latest row has none.
+
+    Of any other it has no row, or one that is out of date. It takes a batch before `latest` does.
+    """
+
+    _needed: str
+
+    def __init__(self, store: RowStore, needed: str, latest: RowHistory) -> None:
+        super().__init__(store, 1, needed=needed, for_rows=False)
+        self._latest = latest
+
+    def advance(
+        self, rows: pl.DataFrame, events: EventPlan, touched: Indexes, repeated: Indexes
+    ) -> Past:
+        is_row = events.kind <= NEXT
+        lacks = ~has_value(rows[self._needed])[events.source[is_row]]
+        if len(lacking := np.unique(events.slot[is_row][lacks])):
+            self.store.put(lacking, self.or_latest(lacking, self._latest.store.get(lacking)))
+        past = super().advance(rows, events, touched, repeated)
+        has_moved = self._newest[touched] >= past.batch_start
+        self.forget(touched[has_moved & ~np.isin(touched, lacking)])
+        return past
+
+    def replace(self, rows: pl.DataFrame, slots: Indexes, touched: Indexes) -> None:
+        pass
+
+    def or_latest(self, slots: Indexes, latest: pl.DataFrame) -> pl.DataFrame:
+        """Each track's last row with a value, given its latest."""
+        latest = only(latest, self.store.kinds)
+        if not latest[self._needed].has_nulls():
+            return latest
+        own = np.flatnonzero(~has_value(latest[self._needed]))
+        at = np.arange(len(slots))
+        at[own] = len(slots) + np.arange(len(own))
+        return rows_at(latest.vstack(self.store.get(slots[own])), at)
+
+    def forget_copies(self, slots: Indexes, latest: pl.DataFrame) -> None:
+        self.forget(slots[has_value(latest[self._needed])])
 
 
 @kernel

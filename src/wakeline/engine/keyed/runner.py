@@ -24,12 +24,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from wakeline.core import heap
 from wakeline.core.columns import FEED, HIDDEN, NOW, ORDER, TIME, TRACK
 from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.frames import frame_of, only, rows_at, series_of, with_series
 from wakeline.core.kernel import Flags, Indexes, Ints, frozen, ints
 from wakeline.core.rejects import reject
 from wakeline.core.schema import Schema
+from wakeline.core.spelling import composed
 from wakeline.core.units import DAY, MINUTE, NEVER, SECOND
 from wakeline.engine.keyed.clock import (
     ACTIVE,
@@ -51,6 +53,7 @@ from wakeline.engine.keyed.clock import (
 from wakeline.engine.keyed.deques import mark_saved, mark_unsaved
 from wakeline.engine.keyed.history import Past
 from wakeline.engine.keyed.state import (
+    ToolState,
     TrackState,
     copy_tracks,
     drop_tracks,
@@ -75,6 +78,7 @@ _EVENT = f"{HIDDEN}track event"
 # Work on every track is done in parts, so that it needs little memory.
 _SLOTS_AT_ONCE = 20_000
 _BYTES_AT_ONCE = 16 * 2**20
+_MANY_SLOTS = 100_000
 # A rewrite takes this many records of deques for each track that it would take otherwise.
 _RECORDS_REWRITTEN = 16
 _NONE = frozen(np.zeros(0, np.int64))
@@ -298,6 +302,7 @@ class KeyedRunner:
         if self._state.deques:
             mark_saved(self._state.deques, self._state.where(self._state.changed))
         self._state.changed[:], self._gone = False, []
+        self._tidy()
 
     def restore(self, saved: Iterable[pl.DataFrame], fences: pl.DataFrame | None, now: int) -> None:
         """Go on from saved tables, newest first, last committed when the clock was `now`.
@@ -316,6 +321,7 @@ class KeyedRunner:
     def load(self, table: pl.DataFrame) -> None:
         """One of the saved tables, ahead of a `restore` that is given the rest."""
         load_tracks(self._state, table)
+        self._tidy()
 
     def take_over(self, other: object, now: int) -> bool:
         """As `restore`, but from the runner that this replaces, if that is possible.
@@ -327,7 +333,7 @@ class KeyedRunner:
         is_plain = not any(each.deques or each.shelved for each in (own, theirs))
         if other.has_changes or not is_plain or own.layout != theirs.layout:
             return False
-        self._state = theirs
+        self._state, other._state = theirs, other._new_state()
         self._go_on(hand_over(theirs, own), now)
         return True
 
@@ -347,19 +353,23 @@ class KeyedRunner:
         return int(np.count_nonzero(self._state.moved)) + sum(map(len, self._forgotten))
 
     def take_moved(self, since: int = NEVER) -> pl.Series:
-        """The tracks that have changed since the last call, or had a row after a time."""
+        """The distinct tracks that have changed since the last call, or had a row after a time."""
         state, forgotten, self._forgotten = self._state, self._forgotten, []
         is_recent = (state.clocks.tracks["seen"] > since) & (state.status != UNUSED)
         slots = state.where(state.moved | is_recent)
         state.moved[:] = False
-        return pl.concat([state.slots.names_of(slots), *forgotten])
+        tracks = pl.concat([state.slots.names_of(slots), *forgotten])
+        return tracks if len(tracks) == len(slots) else tracks.unique(maintain_order=True)
 
     def mark_moved(self, tracks: pl.Series) -> None:
         """Have the next `take_moved` give these too."""
-        tracks = tracks.unique()
-        slots, is_known = self._state.find(tracks)
-        self._state.moved[slots] = True
-        self._forgotten.append(tracks.filter(~is_known))
+        unknown = [tracks.clear()]
+        for start in range(0, len(tracks), _SLOTS_AT_ONCE):
+            part = tracks.slice(start, _SLOTS_AT_ONCE).unique()
+            slots, is_known = self._state.find(part)
+            self._state.moved[slots] = True
+            unknown.append(part.filter(~is_known))
+        self._forgotten.append(pl.concat(unknown).unique())
 
     def tracks(self) -> pl.Series:
         state = self._state
@@ -417,6 +427,11 @@ class KeyedRunner:
         self._state.changed[:], self._forgotten = False, []
         self._lulls, self._retest_at, self._preempted = Lulls.none(), None, []
 
+    def _tidy(self) -> None:
+        """Work on all of many tracks leaves much free memory behind."""
+        if self._state.slots.capacity > _MANY_SLOTS:
+            heap.trim_now_and_then()
+
     def _finished(self, results: list[pl.DataFrame]) -> pl.DataFrame:
         if not results:
             return self._operator.schema.empty()
@@ -430,22 +445,22 @@ class KeyedRunner:
         slots = self._state.slots_of(rows[TRACK])
         dates = np.full(len(self._state.status), min(max(at, self._timing.resumed), self._now))
         np.minimum.at(dates, slots, ints(rows[NOW]))
-        limited: Ints = np.minimum(dates - self._timing.lag, self._timing.last)
-        return limited
+        dates -= self._timing.lag
+        return dates.clip(max=self._timing.last, out=dates)
 
     def _retest(self, now: int, order: int, dates: Ints | None = None) -> pl.DataFrame:
-        state = self._state
-        active = state.where(state.status == ACTIVE)
-        by_name = active[state.slots.names_of(active).arg_sort().to_numpy()]
-        matters, had_moved = state.changed | state.in_fences(), state.moved.copy()
-        before = {name: array.copy() for name, array in state.arrays.items()}
-        results = self._finished(self._visit(by_name, FENCES_CHANGED, now, dates))
-        # A track that was in no fence and is in none has nothing new to save.
-        for name, array in state.arrays.items():
-            matters |= array != before[name]
-        state.changed &= matters | state.in_fences()
-        state.moved &= had_moved | state.changed
-        return results.with_columns(pl.lit(order, pl.Int64).alias(ORDER))
+        state, results = self._state, []
+        for slots in self._in_parts(state.where(state.status == ACTIVE)):
+            had_changed, had_moved = state.changed[slots], state.moved[slots]
+            before = ToolState.of(state, slots)
+            results += self._visit(slots, FENCES_CHANGED, now, dates)
+            # Most tracks have nothing new to save.
+            state.changed[slots] &= had_changed | before.differs(ToolState.of(state, slots))
+            state.moved[slots] &= had_moved | state.changed[slots]
+        if results:
+            every = pl.concat(results, how="diagonal")
+            results = [every.sort(composed(every[TRACK]), maintain_order=True)]
+        return self._finished(results).with_columns(pl.lit(order, pl.Int64).alias(ORDER))
 
     def _wake(self, now: int) -> list[pl.DataFrame]:
         state = self._state
@@ -490,7 +505,7 @@ class KeyedRunner:
         results = []
         if count:
             pasts, last_kind = {}, plan.kind.max()
-            for name, history in state.histories.items():
+            for name, history in reversed(state.histories.items()):
                 if last_kind < LATE and history.can_replace(rows):
                     history.replace(rows, slots, touched)
                 else:

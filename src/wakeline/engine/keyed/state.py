@@ -7,7 +7,7 @@ Only a commit's frames may lean on older ones, for the records of deques.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -17,14 +17,14 @@ from wakeline.core.columns import X
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import rows_at, series_of, with_series
-from wakeline.core.kernel import Codes, Flags, Indexes, Records, frozen, kernel
+from wakeline.core.kernel import Codes, Flags, Indexes, Ints, Records, frozen, kernel
 from wakeline.core.schema import Schema, fitted
 from wakeline.core.spelling import composed, respelled
 from wakeline.core.units import NEVER
 from wakeline.engine.keyed.arrays import grown
 from wakeline.engine.keyed.clock import ACTIVE, TRACK_CLOCK, UNUSED, Clocks
 from wakeline.engine.keyed.deques import fill_deques, restore_deques, save_deques
-from wakeline.engine.keyed.history import RowHistory
+from wakeline.engine.keyed.history import Fallback, RowHistory
 from wakeline.engine.keyed.row_store import RowStore
 from wakeline.engine.keyed.slots import Slots
 from wakeline.engine.keyed.timers import Timers
@@ -38,6 +38,7 @@ _TRACK = "track"
 _CLOCK = "clock"
 _DUE = "due"
 _POOL = "pool"
+_LATEST = "latest.1"
 _TOOL = "tool."
 # Only in the frames of `copy_tracks`. After a restart, a retest works it out.
 _FENCE_DUE = "fence due"
@@ -65,7 +66,10 @@ class TrackState:
         # Since the last snapshot for corrections.
         self.moved: Flags = np.zeros(0, np.bool_)
         self.arrays = {key: np.zeros(0, kind) for key, kind in operator.arrays.items()}
-        self.optional_arrays = operator.optional_arrays
+        self.optional_arrays, self.lacking_arrays = (
+            operator.optional_arrays,
+            operator.lacking_arrays,
+        )
         self.pool, self.deques = operator.pool, operator.deques
         # The pool's records, while saved frames are being loaded.
         self.loaded_stays: list[pl.DataFrame] = []
@@ -82,17 +86,19 @@ class TrackState:
         )
 
         self.histories: dict[str, RowHistory] = {}
+        latest = None
         if keeps_latest:
             # A tick comes before nearly every row, and repeats the one before it.
-            store = RowStore(
-                schema.columns, is_seldom_read=is_durable and TICK not in operator.wants
-            )
-            self.histories["latest"] = RowHistory(store, 1, needed=None, for_rows=False)
+            is_seldom_read = is_durable and TICK not in operator.wants
+            store = RowStore(schema.columns, is_seldom_read=is_seldom_read)
+            latest = self.histories["latest"] = RowHistory(store, 1, needed=None, for_rows=False)
         if recall := operator.recall:
-            kinds = {column: schema.columns[column] for column in recall.columns}
+            store = RowStore({column: schema.columns[column] for column in recall.columns})
             needed = X if recall.positioned else recall.columns[0] if recall.skips_nulls else None
-            self.histories["recall"] = RowHistory(
-                RowStore(kinds), recall.depth, needed=needed, for_rows=recall.for_rows
+            self.histories["recall"] = (
+                Fallback(store, needed, latest)
+                if latest and needed and not recall.for_rows
+                else RowHistory(store, recall.depth, needed=needed, for_rows=recall.for_rows)
             )
         # Its operator fills a shelf, which is otherwise kept like a history.
         self.shelved: dict[str, RowHistory] = {}
@@ -134,10 +140,6 @@ class TrackState:
     def where(self, flags: Flags) -> Indexes:
         return flags.nonzero()[0].astype(np.int32)
 
-    def in_fences(self) -> Flags:
-        inside: Flags = self.pool.first != END if self.pool else np.zeros_like(self.changed)
-        return inside
-
     def distinct(self, slots: Indexes) -> Indexes:
         if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.changed):
             # Several times quicker than `np.unique`.
@@ -176,6 +178,37 @@ class TrackState:
             history.resize(size)
 
 
+class ToolState(NamedTuple):
+    """A copy of what a tool may change, of some tracks."""
+
+    arrays: list[Records]
+    timers: tuple[Ints, Ints]
+    # The pool's records of each in turn, and how many each has.
+    stays: Records
+    counts: Indexes
+
+    @classmethod
+    def of(cls, state: TrackState, slots: Indexes) -> Self:
+        stays, counts = np.zeros(0), np.zeros(len(slots), np.int32)
+        if pool := state.pool:
+            counts, members = _members(pool.records, pool.first, frozen(slots), pool.used)
+            stays = pool.records.take(members)
+        timers = state.timers.due[slots], state.timers.fence_due[slots]
+        return cls([each.take(slots, 0) for each in state.arrays.values()], timers, stays, counts)
+
+    def differs(self, other: Self) -> Flags:
+        """By track. Timers count only in a fence, since a retest sets the others anew."""
+        as_many = self.counts == other.counts
+        own, theirs = (each.stays[as_many.repeat(each.counts)] for each in (self, other))
+        differs: Flags = ~as_many
+        differs[np.flatnonzero(as_many).repeat(self.counts[as_many])[own != theirs]] = True
+        for old, new in zip(self.timers, other.timers, strict=True):
+            differs |= (old != new) & (self.counts > 0)
+        for old, new in zip(self.arrays, other.arrays, strict=True):
+            differs |= (old != new).any(axis=tuple(range(1, old.ndim)))
+        return differs
+
+
 def _differs(slots: Indexes) -> Flags:
     """Whether each is not the one before it."""
     flags = np.empty(len(slots), np.bool_)
@@ -202,10 +235,15 @@ def save_tracks(
         columns[_POOL] = _save_pool(state.pool, slots)
     if state.deques:
         columns |= save_deques(state.deques, slots, is_whole=is_whole)
+    kept: dict[str, pl.DataFrame] = {}
     for name, history in state.kept_rows.items():
         for back in range(1, history.depth + 1):
-            rows = history.store.get(history.positions(slots, back))
-            columns[f"{name}.{back}"] = rows.to_struct()
+            kept[f"{name}.{back}"] = (
+                history.or_latest(slots, kept[_LATEST])
+                if isinstance(history, Fallback)
+                else history.store.get(history.positions(slots, back))
+            )
+    columns |= {name: rows.to_struct() for name, rows in kept.items()}
     return PackedTable(columns, gone)
 
 
@@ -230,10 +268,10 @@ def load_tracks(state: TrackState, table: pl.DataFrame) -> None:
 def finish_loading(state: TrackState, fences: pl.DataFrame | None) -> Indexes:
     """After the oldest frame. Returns the slots filled."""
     stays, state.loaded_stays = state.loaded_stays, []
-    if state.pool and stays:
-        _restore_pool(state.pool, pl.concat(stays), fences)
     met = state.where(state.changed)
     state.changed[:] = False
+    if state.pool and stays:
+        state.changed[_restore_pool(state.pool, pl.concat(stays), fences)] = True
     state.let_go(met[state.status[met] != ACTIVE])
     return met
 
@@ -247,7 +285,7 @@ def hand_over(state: TrackState, new: TrackState) -> Indexes:
         flat = pl.DataFrame({"slot": slots, **{name: records[name].copy() for name in names}})
         flat = flat.with_columns(fence=rows_at(old.fences.ids, records["fence"]))
         pool.first = np.full_like(old.first, END)
-        _restore_pool(pool, flat, old.fences.known())
+        state.changed[_restore_pool(pool, flat, old.fences.known())] = True
     new.timers.resize(len(state.changed))
     new.timers.set(slice(None), state.timers.due)
     state.pool, state.timers = pool, new.timers
@@ -299,9 +337,12 @@ def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> No
         clocks[field.name] = field.to_numpy()
     state.clocks.put(slots, clocks)
     state.timers.set(slots, table[_DUE].to_numpy())
+    saved = {each.name.removeprefix(_TOOL): each for each in table if each.name.startswith(_TOOL)}
+    if state.arrays.keys() - saved.keys():
+        saved = {n: as_series(each) for n, each in state.lacking_arrays(saved).items()} | saved
     for name, array in state.arrays.items():
-        if _TOOL + name in table or name not in state.optional_arrays:
-            array[slots] = _from_series(table.get_column(_TOOL + name, default=None), array)
+        if name in saved or name not in state.optional_arrays:
+            array[slots] = _from_series(saved.get(name), array)
     if state.deques:
         restore_deques(state.deques, table, slots)
     for name, history in state.kept_rows.items():
@@ -309,6 +350,8 @@ def _restore_slots(state: TrackState, table: pl.DataFrame, slots: Indexes) -> No
             if (column := f"{name}.{back}") in table:
                 rows = fitted(table[column].struct.unnest(), history.store.kinds)
                 history.store.put(history.positions(slots, back), rows)
+        if isinstance(history, Fallback) and _LATEST in table:
+            history.forget_copies(slots, table[_LATEST].struct.unnest())
 
 
 def _from_series(column: pl.Series | None, like: NDArray[Any]) -> NDArray[Any]:
@@ -334,20 +377,23 @@ def _unlinked(kind: np.dtype[Any]) -> np.dtype[Any]:
     return kind[[name for name in kind.names or () if name != "next"]]
 
 
-def _restore_pool(pool: Pool, flat: pl.DataFrame, fences: pl.DataFrame | None) -> None:
+def _restore_pool(pool: Pool, flat: pl.DataFrame, fences: pl.DataFrame | None) -> Indexes:
+    """Returns the slots in a fence that now has another id."""
     if flat.is_empty():
-        return
+        return np.zeros(0, np.int32)
     before = pool.fences.ids
     numbers = pool.fences.numbers(respelled(flat["fence"], before), fences)
     if pool.used and not pool.fences.ids.head(len(before)).equals(before):
         # Fences that had vanished were put in front.
         pool.renumber(np.arange(len(before), dtype=np.int32) + len(pool.fences.ids) - len(before))
+    renamed = flat["slot"].filter(rows_at(pool.fences.ids, numbers) != flat["fence"]).to_numpy()
     # From the highest fence down, each record goes at the head of its list.
     flat = flat.with_columns(fence=pl.Series(numbers)).sort("slot", "fence", descending=True)
     fields = flat.select(pl.lit(END, pl.Int32).alias("next"), pl.exclude("slot"))
     records = _from_series(fields.to_struct(), pool.records)
     pool.reserve(len(records))
     _add_records(pool.records, pool.first, pool.free, frozen(flat["slot"].to_numpy()), records)
+    return renamed
 
 
 @kernel

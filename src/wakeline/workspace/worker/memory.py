@@ -1,10 +1,11 @@
 """Keeps a process of many analytics small. Its libraries' defaults suit one with a few threads."""
 
-import ctypes
 import gc
 import os
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
+
+from wakeline.core import heap
 
 # For the page caches of all its files together. Each would fill 2 MB of its own.
 _SQLITE_BYTES = 12 * 2**20
@@ -19,16 +20,11 @@ def be_thrifty() -> None:
     with closing(sqlite3.connect(":memory:")) as database:
         database.execute(f"PRAGMA soft_heap_limit = {_SQLITE_BYTES}")
     # With one arena, what one thread has freed serves the next.
-    _ask_glibc("mallopt", _M_ARENA_MAX, 1)
+    heap.ask_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def give_back(*, has_garbage: bool) -> None:
     """Return what is free to the system. A process at rest would not get round to it."""
     if has_garbage:
         gc.collect()
-    _ask_glibc("malloc_trim", 0)
-
-
-def _ask_glibc(function: str, *arguments: int) -> None:
-    with suppress(AttributeError, OSError, TypeError):
-        getattr(ctypes.CDLL(None), function)(*arguments)
+    heap.trim()
