@@ -115,7 +115,7 @@ class Owners:
 
     def __init__(self, digests: Digests) -> None:
         """They must be sorted and distinct."""
-        self.digests, self._buckets = digests, _buckets(digests).astype(np.int64)
+        self.digests = digests
 
     def find(self, digests: Digests) -> tuple[NDArray[np.intp], Flags]:
         """Each one's place among them, and whether it has one."""
@@ -126,11 +126,14 @@ class Owners:
 
     def within(self, block: Block) -> slice:
         """Those that a block may have."""
-        return slice(*self._buckets.searchsorted((block.low, block.high + 1)))
+        first = np.uint64(block.low << _BITS_BELOW_A_BUCKET)
+        last = np.uint64((block.high + 1 << _BITS_BELOW_A_BUCKET) - 1)
+        return slice(self.digests.searchsorted(first), self.digests.searchsorted(last, "right"))
 
     @property
     def limits(self) -> tuple[int, int]:
-        return (int(self._buckets[0]), int(self._buckets[-1])) if len(self.digests) else (1, -1)
+        low, high = _buckets(self.digests[[0, -1]]).tolist() if len(self.digests) else (1, -1)
+        return low, high
 
 
 class TrackLog:

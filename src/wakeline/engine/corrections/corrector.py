@@ -58,7 +58,7 @@ _FILLED = 0.7
 _ROWS_A_SNAPSHOT = 64
 _SHORTEST_SPAN = 10 * SECOND
 _FEWEST_MARKS = 48
-_SNAPSHOTS_A_BATCH = 50_000
+_SNAPSHOTS_A_BATCH = 12_500
 
 _FIRST, _LAST, _BACK = "first", "last", "back"
 _QUEUE = pl.Schema({_BACK: pl.Int64(), OWNER: pl.UInt64()})
@@ -340,8 +340,8 @@ class Corrector:
             is_worth_it = is_time or tracks.rows >= _ROWS_A_SNAPSHOT * max(moved, 1)
             if tracks.needs_start or (is_worth_it and (moved or tracks.rows)):
                 since = -NEVER if tracks.needs_start else NEVER
-                more = [tracks.to_snapshot, *(each.take_moved(since) for each in runners)]
-                tracks.to_snapshot = pl.concat(more).unique(maintain_order=True)
+                for runner in runners:
+                    tracks.to_snapshot = _united(tracks.to_snapshot, runner.take_moved(since))
                 tracks.rows, is_wanted = 0, True
             is_wanted |= bool(len(tracks.to_snapshot))
         if not is_wanted:
@@ -407,6 +407,13 @@ class Corrector:
         outcome.too_late += correction.too_late
         outcome.was_replayed = True
         return correction.rows
+
+
+def _united(tracks: pl.Series, more: pl.Series) -> pl.Series:
+    """Each is distinct. Steps mostly have the same, and a set of them all takes much memory."""
+    if tracks.is_empty() or tracks.equals(more):
+        return more
+    return pl.concat([tracks, more]).unique(maintain_order=True)
 
 
 def _is_among(rows: pl.DataFrame, late: pl.DataFrame) -> pl.Series:

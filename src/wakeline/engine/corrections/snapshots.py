@@ -19,6 +19,7 @@ from wakeline.core.columns import HIDDEN, OWNER
 from wakeline.core.frames import frame_of, rows_at, with_series, without
 from wakeline.core.kernel import Digests, Flags, Ints, Records, frozen, ints, kernel
 from wakeline.core.units import NEVER
+from wakeline.engine.keyed.arrays import grown
 from wakeline.store.track_log import AT, MARK, Block, Owners, TrackLog, array, in_portions, joined
 
 # Event times: how far a track's rows and timers have come, and how far its rows alone.
@@ -74,11 +75,11 @@ class Snapshots:
         if frames := list(saved):
             table = pl.concat(frames)
             self._saved_rows = self._saving_rows = table.height + _ROWS_A_FRAME * len(frames)
-            table = table.unique("owner", keep="last").drop_nulls().sort("owner")
-            self.tracks = np.zeros(table.height, _TRACK)
+            newest = _newest_of_each(table)
+            self.tracks = np.zeros(len(newest), _TRACK)
             for name in _FIELDS:
-                self.tracks[name] = array(table, name)
-        self.owners = Owners(self.tracks["owner"].copy())
+                self.tracks[name] = rows_at(table[name], newest).to_numpy()
+        self._set_tracks(self.tracks)
         # While roots are sought: the voids that have come since.
         self._voids: list[pl.DataFrame] | None = None
         # Those that a replay has started, until it voids their later snapshots.
@@ -95,7 +96,7 @@ class Snapshots:
             new["owner"], new["latest"], new["born"] = owners, -NEVER, marks[~is_known][first]
             new["root"] = new["born"] if floor is None else floor
             new["is_from_start"] = floor is not None
-            self._set_tracks(np.insert(self.tracks, self.owners.digests.searchsorted(owners), new))
+            self._insert(new)
             places = self.owners.find(digests)[0]
         latest = ints(rows[LATEST].fill_null(-NEVER) if LATEST in rows else rows[REACH])
         _note(self.tracks, frozen(places), marks, latest, frozen(array(rows, GONE)))
@@ -188,6 +189,15 @@ class Snapshots:
 
     def _set_tracks(self, tracks: Records) -> None:
         self.tracks, self.owners = tracks, Owners(tracks["owner"].copy())
+        # The two arrays of which those are the start.
+        self._room = self.tracks, self.owners.digests
+
+    def _insert(self, new: Records) -> None:
+        count = len(self.tracks) + len(new)
+        if count > len(self._room[0]):
+            self._room = grown(self.tracks, 2 * count), grown(self.owners.digests, 2 * count)
+        self.tracks, self.owners = self._room[0][:count], Owners(self._room[1][:count])
+        _merge(self.tracks, self.owners.digests, new)
 
     def _search(
         self, places: Places, before: Ints, mark: int
@@ -246,8 +256,29 @@ class Snapshots:
             self._changed(places)
 
 
+def _newest_of_each(saved: pl.DataFrame) -> Places:
+    """By owner, but for those that are forgotten. Polars' `unique` takes far more memory."""
+    owners = array(saved, "owner")
+    order = np.argsort(owners, kind="stable")
+    owners, is_last = owners[order], saved["latest"].is_not_null().to_numpy()[order]
+    is_last[:-1] &= owners[:-1] != owners[1:]
+    newest: Places = order[is_last]
+    return newest
+
+
 def _as_frame(tracks: Records) -> pl.DataFrame:
     return frame_of(pl.Series(name, tracks[name].copy()) for name in _FIELDS)
+
+
+@kernel
+def _merge(tracks: Records, owners: Digests, new: Records) -> None:
+    """In the order of their owners. The first two have room for the new at their end."""
+    old = len(tracks) - len(new) - 1
+    for at in range(len(new) - 1, -1, -1):
+        while old >= 0 and owners[old] > new[at]["owner"]:
+            tracks[old + at + 1], owners[old + at + 1] = tracks[old], owners[old]
+            old -= 1
+        tracks[old + at + 1], owners[old + at + 1] = new[at], new[at]["owner"]
 
 
 @kernel
