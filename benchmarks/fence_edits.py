@@ -1,6 +1,6 @@
 """How long live rows wait while one of many fences is edited in a source, under `serve`.
 
-    python benchmarks/fence_edits.py [file] [drawn] [--fences 100000]
+    python benchmarks/fence_edits.py [file] [drawn] [--fences 100000] [--tracks 10000]
 
 Requests of 100 rows follow each other all through the edit. One track crosses a border in each, and
 the wait is from the request until that event is in a file. The edit puts a fence round a parked
@@ -32,14 +32,16 @@ DRAWN_VERTICES = 6
 ROWS_A_REQUEST, CALM_S = 100, 2.0
 
 
-def figures(fences: int = 100_000, ways: Sequence[str] = ()) -> dict[str, dict[str, float]]:
+def figures(
+    fences: int = 100_000, ways: Sequence[str] = (), tracks: int = TRACKS
+) -> dict[str, dict[str, float]]:
     """By the way of editing: the `usual_ms` and `longest_calm_ms` of a wait before the edit, the
     `longest_ms` during it, and `counts_after_s`."""
     found = {}
     for way in ways or WAYS:
         with tempfile.TemporaryDirectory() as name:
             (folder := Path(name, "data")).mkdir()
-            found[way] = measured(folder.parent, *WAYS[way](folder, fences))
+            found[way] = measured(folder.parent, tracks, *WAYS[way](folder, fences))
     return found
 
 
@@ -76,22 +78,25 @@ WAYS = {"file": in_file, "drawn": drawn}
 
 
 class Traffic:
-    def __init__(self, client: httpx.Client, events: Path) -> None:
+    def __init__(self, client: httpx.Client, events: Path, tracks: int) -> None:
         self._client, self._events, self._read = client, events, 0
-        self._fleet = workload.fixes(np.random.default_rng(1), TRACKS, TRACKS).drop("t").to_dicts()
+        self._fleet = workload.fixes(np.random.default_rng(1), tracks, tracks).drop("t")
         self._sent = self._crossings = 0
         self.found_at: float | None = None
 
     def start(self) -> None:
-        rows = [*self._fleet, {"id": "parked", "lon": PARKED[0], "lat": PARKED[1]}]
+        rows = [{"id": "parked", "lon": PARKED[0], "lat": PARKED[1]}]
         wait_until(lambda: self._client.post("/ingest/fleet", json=rows).is_success, "it", 0.2)
+        for part in self._fleet.iter_slices(TRACKS):
+            self._client.post("/ingest/fleet", json=part.to_dicts()).raise_for_status()
         self.wait_ms()
 
     def wait_ms(self) -> float:
         self._sent += 1
-        start = self._sent * ROWS_A_REQUEST % TRACKS
+        start = self._sent * ROWS_A_REQUEST % self._fleet.height
         probe = {"id": "probe", "lon": -69.5 if self._sent % 2 else -68.5, "lat": 40.5}
-        began, rows = time.perf_counter(), [*self._fleet[start : start + ROWS_A_REQUEST], probe]
+        rows = [*self._fleet.slice(start, ROWS_A_REQUEST).to_dicts(), probe]
+        began = time.perf_counter()
         self._client.post("/ingest/fleet", json=rows).raise_for_status()
         wait_until(self._has_crossed, "the event", 0.002)
         return (time.perf_counter() - began) * 1000
@@ -114,7 +119,7 @@ class Traffic:
         return self._crossings == self._sent
 
 
-def measured(folder: Path, source: dict[str, str], edit: Edit) -> dict[str, float]:
+def measured(folder: Path, tracks: int, source: dict[str, str], edit: Edit) -> dict[str, float]:
     feed = {"type": "http", "track": "id", "x": "lon", "y": "lat"}
     steps = {
         "motion": {"tool": "calculate_motion_statistics", "fields": ["speed_mps"]},
@@ -138,7 +143,7 @@ def measured(folder: Path, source: dict[str, str], edit: Edit) -> dict[str, floa
         ) as client,
         ThreadPoolExecutor(1) as editor,
     ):
-        (traffic := Traffic(client, folder / "data/events.csv")).start()
+        (traffic := Traffic(client, folder / "data/events.csv", tracks)).start()
         traffic.waits_for(CALM_S)
         calm, waits = traffic.waits_for(CALM_S), []
         began, editing = time.perf_counter(), editor.submit(edit, client)
@@ -159,6 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ways", nargs="*", metavar="WAY")
     parser.add_argument("--fences", type=int, default=100_000)
+    parser.add_argument("--tracks", type=int, default=TRACKS)
     line = (
         "rows wait {longest_ms:.0f} ms at most, against {longest_calm_ms:.0f} ms before (usually "
         "{usual_ms:.0f} ms); the edit counts after {counts_after_s:.1f} s"

@@ -70,7 +70,7 @@ class Figures(NamedTuple):
     steps: list[Steps]
     # The median of synced commits to SQLite that do nothing else.
     bare_commit_ms: float
-    # Of a process that goes on from the state of the last steps.
+    # Of a process that goes on from the state of the last steps, and snapshots every track.
     restart_peak_mb: float
 
 
@@ -158,8 +158,10 @@ def follow(tracks: int, fields: str, rows: str, state: str) -> str:
         for first in [*range(0, tracks, 10_000)] * 2 * is_new:
             fleet.report(np.arange(first, min(first + 10_000, tracks)))
             live.step()
+        # Long enough for corrections to want a snapshot of each.
+        fleet.now += 0 if is_new else HOUR
         seconds = []
-        for _ in range(_STEPS if is_new else _STEPS // 10):
+        for _ in range(_STEPS if is_new else _STEPS // 3):
             fleet.report(fleet.rng.choice(tracks, int(rows), replace=False))
             seconds.append(timed(live.step))
     return f"{statistics.median(seconds) * 1000} {max(seconds) * 1000}"
@@ -199,7 +201,7 @@ def main() -> None:
     print("{:,} rows held and released: {:.0f} s, {:,.0f} MB".format(*held))
     for each in steps:
         print("{}, {:,} tracks, {:,} rows: {:.1f} ms, at most {:.0f} ms; {:,.0f} MB".format(*each))
-    print(f"A bare commit: {bare_ms:.2f} ms. After a restart: {restart_mb:,.0f} MB")
+    print(f"A bare commit: {bare_ms:.2f} ms. A restart and snapshots: {restart_mb:,.0f} MB")
 
 
 if __name__ == "__main__":
