@@ -8,7 +8,7 @@ import pytest
 
 from wakeline import ConfigError
 from wakeline.core.columns import NOW, TIME, TRACK
-from wakeline.engine import checkpoint
+from wakeline.engine import checkpoint, saved_tables
 from wakeline.engine.keyed import runner
 from wakeline.engine.keyed.row_store import RowStore
 from wakeline.engine.keyed.slots import Slots
@@ -84,8 +84,9 @@ def test_a_row_dated_ahead_is_held_until_its_time_and_not_overtaken():
 
 
 def test_state_that_is_rewritten_bit_by_bit_stays_whole_and_small(monkeypatch):
-    for name, value in {"_SLACK_ROWS": 0, "_ROWS_A_TABLE": 0, "_FEWEST_REWRITTEN": 9}.items():
+    for name, value in {"_SLACK_ROWS": 0, "_FEWEST_REWRITTEN": 9}.items():
         monkeypatch.setattr(checkpoint, name, value)
+    monkeypatch.setattr(saved_tables, "_ROWS_A_TABLE", 0)
     monkeypatch.setattr(runner, "_SLOTS_AT_ONCE", 4)
     rng, last = random.Random(1), {}
     live = Live({"before": BEFORE["before"] | {"time_window": "6 s"}})
