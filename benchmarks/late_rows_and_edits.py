@@ -45,7 +45,8 @@ def main(fences: int = 100_000, edits: int = 30) -> None:
     for _ in range(edits):
         run.move_to(run.now + MINUTE)
         table = plan.tables["zones"]
-        plan.replace("zones", replace(table, rows=pl.concat([table.rows[:500], table.rows[501:]])))
+        fewer = replace(table, rows=pl.concat([table.rows[:500], table.rows[501:]]))
+        plan.become(plan.revised("zones", fewer))
         run.loop.rebuild()
     run.move_to(run.now + SECOND)
     print(
