@@ -10,6 +10,7 @@
 | trial        | layers' history       | in scratch files | the rows' times | scratch   |
 | preview, frame function | tables     | in memory        | the rows' times | none      |
 
+- A live run may have its tracks on a cluster's shards.
 - Inputs that end go through the batch loop, and feeds through the live loop. All else is the same.
 - A run that has state is *durable*: its rows leave only once the commit that made them is on disk.
   The rows of any other run leave in `finish`.
