@@ -11,11 +11,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from threading import Timer
 from typing import Any, TypeVar
 
 from wakeline.core.errors import RunError
+from wakeline.core.process_pool import Process, ProcessPool
 from wakeline.formats.decoders import native
 from wakeline.formats.decoders.payload import MAX_MESSAGE_BYTES, Payload, TooLargeError, size_text
 
@@ -43,9 +42,6 @@ _ENVIRONMENT = {
     "OSM_USE_CUSTOM_INDEXING": "NO",
 }
 
-# Each with the timer that will end it.
-_idle: dict[subprocess.Popen[bytes], Timer] = {}
-
 
 class LibraryError(Exception):
     """The name of what a library raised, and its words."""
@@ -59,41 +55,32 @@ def call(payload: Payload, driver: str | None, function: Callable[..., T], *argu
     if payload.is_screened:
         memory = min(_MEMORY_IF_SCREENED + _MEMORY_A_BYTE * size, _MOST_MEMORY_IF_SCREENED)
         largest = max(MAX_MESSAGE_BYTES, _REPLY_A_BYTE * size)
-    process, began = _process(), time.monotonic()
-    assert process.stdin
-    assert process.stdout
+    began = time.monotonic()
+    result: T
     try:
-        pickle.dump((function.__name__, arguments, driver, memory, seconds), process.stdin)
-        process.stdin.flush()
-        if (length := int.from_bytes(process.stdout.read(8))) > largest:
-            raise TooLargeError(f"{payload} would make a table of over {size_text(largest)}.")
-        result: T
-        result, failure = pickle.loads(process.stdout.read(length))
-        if failure and "MemoryError" in failure[0]:
-            raise EOFError
-    except BaseException as error:
-        _end(process)
-        if not isinstance(error, EOFError | pickle.UnpicklingError | BrokenPipeError):
-            raise
+        with _POOL.lend() as process:
+            assert process.stdin
+            assert process.stdout
+            pickle.dump((function.__name__, arguments, driver, memory, seconds), process.stdin)
+            process.stdin.flush()
+            if (length := int.from_bytes(process.stdout.read(8))) > largest:
+                raise TooLargeError(f"{payload} would make a table of over {size_text(largest)}.")
+            result, failure = pickle.loads(process.stdout.read(length))
+            if failure and "MemoryError" in failure[0]:
+                raise EOFError
+    except (EOFError, pickle.UnpicklingError, BrokenPipeError):
         if time.monotonic() - began >= seconds:
             raise RunError(f"{payload} was not read within its limit of {seconds} s.") from None
         raise TooLargeError(
             f"{payload} is damaged, or needs more than its limit of {size_text(memory)} of memory.",
             hint="" if driver else "Delete any cells that lie far from the table.",
         ) from None
-    _keep(process)
     if failure:
         raise LibraryError(*failure)
     return result
 
 
-def _process() -> subprocess.Popen[bytes]:
-    with suppress(KeyError):
-        process, timer = _idle.popitem()
-        timer.cancel()
-        if process.poll() is None:
-            return process
-        _end(process)
+def _start() -> Process:
     inherited = {key: value for key, value in os.environ.items() if key.startswith(_INHERITED)}
     return subprocess.Popen(
         # With -P, this folder's json.py and xml.py do not hide Python's own.
@@ -106,19 +93,5 @@ def _process() -> subprocess.Popen[bytes]:
     )
 
 
-def _keep(process: subprocess.Popen[bytes]) -> None:
-    _idle[process] = timer = Timer(_IDLE_S, _end_idle, [process])
-    timer.daemon = True
-    timer.start()
-
-
-@atexit.register
-def _end_idle(*processes: subprocess.Popen[bytes]) -> None:
-    for process in processes or list(_idle):
-        if _idle.pop(process, None):
-            _end(process)
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError), process:
-        process.kill()
+_POOL = ProcessPool(_start, _IDLE_S)
+atexit.register(_POOL.end_idle)
