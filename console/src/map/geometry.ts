@@ -1,6 +1,6 @@
 import type { Geometry, Position } from "geojson";
 
-export type Bounds = [west: number, south: number, east: number, north: number];
+type Bounds = [west: number, south: number, east: number, north: number];
 export type Point = [lon: number, lat: number];
 
 const MOST_LATITUDE = 85.05;

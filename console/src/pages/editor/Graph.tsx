@@ -22,7 +22,7 @@ const ICONS = { feeds: Radio, sources: Database, steps: SlidersHorizontal, outpu
 const FIT = { padding: { x: "20px", top: "8px", bottom: "48px" }, maxZoom: 1 } as const;
 const UPRIGHT_BELOW_PX = 560;
 
-export interface GraphProps {
+interface GraphProps {
   parts: Part[];
   selected?: Part;
   onSelect: (id?: string) => void;

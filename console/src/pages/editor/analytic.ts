@@ -12,11 +12,11 @@ import {
   without,
 } from "../../forms/values";
 
-export const SECTIONS = ["feeds", "sources", "steps", "outputs"] as const;
+const SECTIONS = ["feeds", "sources", "steps", "outputs"] as const;
 export type Section = (typeof SECTIONS)[number];
 
 /** A feed or source of the workspace. */
-export interface Shelved {
+interface Shelved {
   kind: string;
   name: string;
   type?: string | null;

@@ -19,7 +19,7 @@ export interface Items {
   items: Item[];
 }
 
-export function ItemLink({ item, part }: { item: Item; part?: string }) {
+function ItemLink({ item, part }: { item: Item; part?: string }) {
   const name = (
     <>
       <strong>{item.name}</strong>

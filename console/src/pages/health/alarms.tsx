@@ -6,7 +6,7 @@ export type Status = Models["Status"];
 type Alarm = Models["AlarmStatus"];
 
 /** An alarm and the items that have it. One of the server's own has none. */
-export interface Raised {
+interface Raised {
   key: string;
   alarm: Alarm;
   items: Item[];

@@ -6,7 +6,7 @@ import type { Settings } from "../../forms/values";
 import type { Editing } from "../../items/useEditing";
 
 export const STEPS = ["Connection", "Schema", "Key fields", "Interval", "Save"] as const;
-export type Step = (typeof STEPS)[number];
+type Step = (typeof STEPS)[number];
 
 export const KEY_GROUPS = {
   Identity: { first: ["track", "id"], more: [] },
