@@ -15,8 +15,7 @@ from pydantic import ValidationError
 from tests.outputs.receiver import Receiver
 from tests.servers import free_port
 from tests.support import eventually
-from wakeline.connectors import notify
-from wakeline.connectors.notify import NotifyOutput
+from wakeline.connectors.notify import NotifyOutput, recipients
 from wakeline.connectors.webhook import WebhookOutput
 from wakeline.core.errors import ConfigError
 from wakeline.plugin.testing.outputs import SCHEMA, OutputRun, make_rows, quick_retries  # noqa: F401
@@ -176,12 +175,12 @@ def test_a_password_may_hold_any_sign(mailer, tmp_path, password, written):
     ["mailto://a.test:25?", "mailto://u@a.test:25/?", "mailto://u:p@_?smtp=a.test&"],
 )
 def test_a_recipients_host_is_never_taken_for_the_server(start):
-    assert notify._service_at(f"{start}from=me@b.test&to=ann@b.test").smtp_host == "a.test"
+    assert recipients._service_at(f"{start}from=me@b.test&to=ann@b.test").smtp_host == "a.test"
 
 
 def test_the_port_for_tls_needs_no_mode(mailer, tmp_path, monkeypatch):
     server = mailer("ssl")
-    monkeypatch.setattr(notify, "_SMTP_OVER_TLS", server.port)
+    monkeypatch.setattr(recipients, "_SMTP_OVER_TLS", server.port)
     assert delivered(tmp_path, server.output(None))
 
 

@@ -29,7 +29,7 @@ from wakeline.plugin.testing.tools import (
     van,
     zones,
 )
-from wakeline.tools.shared import reference
+from wakeline.tools.shared.reference import changing
 
 HAZARDS = {"type": "http", "id": "name", "geometry": "shape", "time": "none"}
 TYPED = {"hazards": {**HAZARDS, "fields": {"name": "text", "shape": "text", "level": "int"}}}
@@ -58,7 +58,7 @@ def events(live):
 @pytest.fixture
 def small_turns(monkeypatch):
     monkeypatch.setattr(broadcast, "_FEWEST_CHANGES_A_TURN", 5)
-    monkeypatch.setattr(reference, "_FEWEST_SWEPT", 1)
+    monkeypatch.setattr(changing, "_FEWEST_SWEPT", 1)
 
 
 @pytest.mark.usefixtures("small_turns")

@@ -20,8 +20,8 @@ from wakeline.connectors.file import FileSource
 from wakeline.core.columns import SHAPE, TIME, TRACK, X, Y, is_hidden
 from wakeline.core.errors import ConfigError
 from wakeline.core.location import Location
-from wakeline.core.logs import printable, warnings_to
-from wakeline.core.schema import Key, KeyFields, as_text, type_name
+from wakeline.core.logs import printable, visible, warnings_to
+from wakeline.core.schema import Key, KeyFields, column_as_text, type_name
 from wakeline.core.units import to_datetime
 from wakeline.formats.decoders import decode
 from wakeline.formats.records import GEOMETRY, Records
@@ -155,7 +155,7 @@ def _suits(key: Key, keys: KeyFields, batch: Batch, *, has_time: bool) -> bool:
 
 
 def warnings_shown() -> AbstractContextManager[None]:
-    return warnings_to(lambda text: print(_visible(f"warning: {text}"), file=sys.stderr))
+    return warnings_to(lambda text: print(visible(f"warning: {text}"), file=sys.stderr))
 
 
 def report(found: Inspection) -> Iterator[str]:
@@ -228,7 +228,7 @@ def _count(count: int, what: str) -> str:
 
 def _cells(column: pl.Series) -> list[str]:
     if column.dtype == pl.Datetime:
-        column = pl.select(as_text(pl.lit(column), column.dtype)).to_series()
+        column = column_as_text(column)
     cells = to_text(column).fill_null("")
     return [
         cell if len(cell) <= _WIDEST_CELL else f"{cell[: _WIDEST_CELL - 3]}..." for cell in cells
@@ -236,16 +236,11 @@ def _cells(column: pl.Series) -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str | None]], indent: str = "") -> Iterator[str]:
-    cells = [[_visible(cell or "") for cell in row] for row in rows]
+    cells = [[visible(cell or "") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
         yield (indent + "  ".join(padded)).rstrip()
-
-
-def _visible(text: str) -> str:
-    """On one line, and with nothing that would turn the text around."""
-    return re.sub(r"[\n\u2028-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], printable(text))
 
 
 # The analytic to start from

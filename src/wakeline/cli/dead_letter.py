@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from wakeline.cli.analytics import File
+
 
 class RowStatus(StrEnum):
     rejected = "rejected"
@@ -18,7 +20,6 @@ class RowStatus(StrEnum):
     queued = "queued"
 
 
-File = Annotated[Path, typer.Argument(help="The analytic's YAML file.", show_default=False)]
 State = Annotated[
     Path | None,
     typer.Option(

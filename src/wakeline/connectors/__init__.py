@@ -3,6 +3,5 @@
 A package has its components in `__init__.py`, which must load without any optional extra. It
 imports the modules that need a driver when they are first used, and they never import it back.
 
-The other modules are shared: `options`, `records`, `polling`, `web`, `download`, `local_files`,
-`object_store` and the templates.
+A module that has no `kind` is shared, as `options`, `polling`, `web` and `brokers` are.
 """

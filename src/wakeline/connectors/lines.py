@@ -10,6 +10,7 @@ from typing import Literal
 
 from wakeline.formats.decoders import gps
 from wakeline.formats.decoders.ais import MOST_LINES_BETWEEN_PARTS
+from wakeline.formats.decoders.nmea import GPS_SENTENCE
 from wakeline.plugin import SECOND, Inbox, InputOptions, WakelineError
 
 _SENTENCE = re.compile(rb"!..VD[MO],([1-9]),([1-9]),(\d*,\w?),")
@@ -21,7 +22,6 @@ _NOISE = re.compile(rb"(?>[^$]*[^\t -~])[^$]*")
 # Satellites, depth, wind and the like.
 _OF_INSTRUMENT = re.compile(rb"(?:\\[^$!]*\\)?\$(?!PGHP)[A-Z]\w{2,9}[,*][^!]*\Z")
 _FROM = b"\\from:"
-_GPS = re.compile(gps.START.encode())
 _RECEIVER = re.compile(gps.STATION.encode())
 _CLOCK = re.compile(rb"(?:RMC|GGA|GNS|GLL(?:,[^,]*){4}),(\d{6}(?:\.\d+)?)")
 _DATED = re.compile(rb"RMC,[^,]+,A(?:,[^,]*){6},\d{6}|ZDA,[^,]+,\d")
@@ -226,7 +226,7 @@ class LineFramer:
 
     def _kind(self, line: bytes) -> Literal["nmea", "gps", "row", "odd row", "other", "unread"]:
         """A line that could spoil the reading of its neighbours is sent without them."""
-        if self.is_nmea and _GPS.search(line) and not line.startswith(b"#"):
+        if self.is_nmea and GPS_SENTENCE.search(line) and not line.startswith(b"#"):
             return "gps"
         if self.is_nmea and _OF_INSTRUMENT.match(line):
             return "unread"

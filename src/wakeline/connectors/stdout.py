@@ -1,18 +1,16 @@
 """The `stdout` output."""
 
-import re
 import sys
 from itertools import zip_longest
 
 import polars as pl
 from pydantic import JsonValue
 
+from wakeline.core.logs import visible
 from wakeline.formats.encoders import json_lines
 from wakeline.formats.encoders.fields import as_cell, convert, fields_with_wkt, revision_field
 from wakeline.plugin import REVISION, Appender, Delivery, Output, Schema, Writer
 
-# What would move the cursor, recolour the screen or turn the text around.
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _WIDEST_COLUMN = 40
 _ROWS_AT_ONCE = 10_000
 
@@ -84,9 +82,9 @@ class _TerminalTable:
     def lines(self, fields: pl.DataFrame) -> str:
         from rich.cells import cell_len
 
-        names = [_visible(name) for name in fields.columns]
+        names = [visible(name) for name in fields.columns]
         texts = convert(fields, lambda value, kind: as_cell(value, kind).cast(pl.String))
-        rows = [[_visible(cell or "") for cell in row] for row in texts.iter_rows()]
+        rows = [[visible(cell or "") for cell in row] for row in texts.iter_rows()]
         # A longer value pushes the rest of its row along; nothing is cut.
         needed = [
             min(max(map(cell_len, c)), _WIDEST_COLUMN) for c in zip(names, *rows, strict=True)
@@ -105,7 +103,3 @@ class _TerminalTable:
             return "  ".join(cells).rstrip() + "\n"
 
         return "".join(map(line, rows))
-
-
-def _visible(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -9,6 +9,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 DATA = "data"
 LAYERS = "layers"
 MAPS: Final = "maps"
+SETTINGS = "workspace.yaml"
 STATE = ".wakeline"
 ENDINGS = (".yaml", ".yml")
 

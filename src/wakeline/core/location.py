@@ -9,6 +9,8 @@ from typing import Annotated
 
 from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 
+from wakeline.core.redaction import public_address
+
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -22,7 +24,7 @@ class Location:
         """As the user wrote it, less the parts of an address that may hold a secret."""
         if self.scheme is None:
             return self.text
-        return re.sub(r"(?<=://)[^/]*@", "", self.text).partition("?")[0]
+        return public_address(self.text)
 
     @property
     def scheme(self) -> str | None:

@@ -21,6 +21,8 @@ EVENT = {"is_event": True}
 # What another process has logged: the setting that it was about, its level and its text.
 Said = list[tuple[tuple[str | int, ...], int, str]]
 
+_INVISIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
 
 def is_event(record: logging.LogRecord) -> bool:
     return EVENT.keys() <= vars(record).keys()
@@ -67,6 +69,11 @@ def withdraw(topic: str) -> None:
 def printable(text: str) -> str:
     """The text with nothing in it that a terminal would obey, but for line ends."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def visible(text: str) -> str:
+    """Printable on one line, and with nothing that would turn the text around."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def item_prefix() -> str:

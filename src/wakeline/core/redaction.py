@@ -86,7 +86,7 @@ def secrecy_at(fields: CredentialFields, key: _Key) -> Secrecy | None:
         pairs = zip(path, names, strict=False)
         if len(path) <= len(names) and all(declared in (name, "*") for declared, name in pairs):
             # A message that is written as a mapping or list is sent as JSON. Its names tell.
-            is_json = path == key[:1] != key and path[0] in _MESSAGE_SETTINGS
+            is_json = path == key[:1] != key and path[0] in MESSAGE_SETTINGS
             return None if is_json and secrecy is Secrecy.WHOLE else secrecy
     return None
 
@@ -118,7 +118,7 @@ _SECRET_PARAMETER = re.compile(
     rf"{_SECRET_IN_MESSAGE.pattern}|.*(?:auth|session|\bcode\b)|username$", re.IGNORECASE
 )
 _HARMLESS_HEADER = re.compile(r"accept(-\w+)?|content-type|user-agent|cache-control", re.IGNORECASE)
-_MESSAGE_SETTINGS = ("body", "send")
+MESSAGE_SETTINGS = ("body", "send")
 _TELLING_LINE = re.compile(
     rf"(?:{_SECRET_WORD}|auth|headers|url|path|\bto\b|body|send)[\w\"' -]{{0,40}}[:=]|://",
     re.IGNORECASE,
@@ -163,7 +163,7 @@ def is_secret_setting(key: _Key, text: str, secrecy: Secrecy | None, has_passwor
         return not _HARMLESS_HEADER.fullmatch(name)
     if secrecy:
         return secrecy is Secrecy.WHOLE
-    if setting in _MESSAGE_SETTINGS:
+    if setting in MESSAGE_SETTINGS:
         return len(key) == 1 or any(map(_SECRET_PARAMETER.match, names[1:]))
     if setting == "parameters":
         return bool(_SECRET_PARAMETER.match(name))
@@ -182,7 +182,7 @@ def secrets_in_setting(key: _Key, text: str, secrecy: Secrecy | None) -> list[Te
     if secrecy is Secrecy.TEMPLATE:
         return _secrets_in_template(text)
     is_address = names[-1] == "url" or ("://" in text and names[0] != "subject")
-    if names[0] in _MESSAGE_SETTINGS:
+    if names[0] in MESSAGE_SETTINGS:
         return _secrets_in_template(text) or (_secrets_in_address(text) if is_address else [])
     return _secrets_in_address(text) if secrecy or is_address else []
 

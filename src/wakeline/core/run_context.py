@@ -15,7 +15,7 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{(run_time|previous_run_time)(?::([^{}]*))?\}
 
 # The directives that mean the same on every system.
 _PATTERN = re.compile(r"(?!.*\.\.)(?:%[YymdHMSfjGVuUWwaAbBIpzZF][^%]*)+")
-_EPOCHS = {"epoch_s": SECOND, "epoch_ms": SECOND // 1000}
+EPOCHS = {"epoch_s": SECOND, "epoch_ms": SECOND // 1000}
 _YEARS = range(1900, 3000)
 
 
@@ -70,8 +70,8 @@ def parse_time(value: datetime | str) -> int:
 
 
 def _formatted(time: int, pattern: str, zone: str) -> str:
-    if pattern in _EPOCHS:
-        return str(time // _EPOCHS[pattern])
+    if pattern in EPOCHS:
+        return str(time // EPOCHS[pattern])
     if not _PATTERN.fullmatch(pattern) or not pattern.isprintable():
         raise ConfigError(
             f"'{pattern}' is not a pattern for a time.",

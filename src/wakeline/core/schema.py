@@ -195,6 +195,10 @@ def as_text(value: pl.Expr, kind: pl.DataType) -> pl.Expr:
     return value.cast(pl.String)
 
 
+def column_as_text(column: pl.Series) -> pl.Series:
+    return pl.select(as_text(pl.lit(column), column.dtype).alias(column.name)).to_series()
+
+
 def track_id(fields: Mapping[str, pl.DataType]) -> pl.Expr:
     """One track id from one or more fields; null if any of them is."""
     parts = [as_text(pl.col(name), kind) for name, kind in fields.items()]
@@ -220,7 +224,7 @@ def _cast(column: pl.Series, kind: pl.DataType) -> pl.Series:
     if (has := column.dtype) == kind:
         return column
     if kind == pl.String and (has.is_float() or has == pl.Datetime):
-        return pl.select(as_text(pl.lit(column), has).alias(column.name)).to_series()
+        return column_as_text(column)
     return column.cast(kind)
 
 

@@ -33,9 +33,10 @@ from wakeline.core.columns import (
 from wakeline.core.digest import digest_texts
 from wakeline.core.frames import frame_of, only, repeated, with_series
 from wakeline.core.kernel import Flags, Ints, ints
-from wakeline.core.schema import Schema, as_text, conform
+from wakeline.core.schema import Schema, column_as_text, conform
 from wakeline.core.spill import size_of
 from wakeline.core.units import NEVER, SECOND
+from wakeline.engine.carried_groups import REVISED
 from wakeline.engine.gathering import Gatherer, finished
 from wakeline.engine.graph import stamped
 from wakeline.engine.outages import BACKLOG_WAIT, Downtime
@@ -46,7 +47,6 @@ from wakeline.plugin.operators import GatherOperator
 from wakeline.store.windows import FULL_CHUNK, Chunk, WindowLog, WindowStore
 
 _BATCH, _GROUP = f"{HIDDEN}batch", f"{HIDDEN}group"
-_REVISED: Mapping[str, pl.DataType] = {RESULT: pl.UInt64(), REVISION: pl.String()}
 # A retraction names these. The order of chunks holds only among rows of one hour.
 _VERSION = (RESULT, TIME)
 _RETRACTS = pl.col(REVISION).is_in([RETRACTED, REPLACED]).fill_null(False)
@@ -97,8 +97,8 @@ class WindowRunner:
         assert operator.windows
         self._step, self._operator, self._windows = store.step, operator, operator.windows
         self._store, self._lag, self._correct_late, self._now = store, lag, correct_late, now
-        self._taken = _Log(store.taken, {**schema.columns, **_REVISED, _BATCH: pl.Int64()})
-        self._sent = _Log(store.sent, {**operator.schema.columns, **_REVISED, _GROUP: pl.UInt64()})
+        self._taken = _Log(store.taken, {**schema.columns, **REVISED, _BATCH: pl.Int64()})
+        self._sent = _Log(store.sent, {**operator.schema.columns, **REVISED, _GROUP: pl.UInt64()})
         self._partials, self._no_results = _Partials(operator), stamped(operator.schema)
 
         progress, pending = store.noted()
@@ -154,7 +154,7 @@ class WindowRunner:
         rows = pl.concat(results)
         left = rows[NOW].clip(min(before, now), now).cum_max()
         rows = with_series(rows, left, left.alias(RECEIVED), repeated(ORDER, NEVER, rows.height))
-        return rows if self._correct_late else rows.drop(_REVISED)
+        return rows if self._correct_late else rows.drop(REVISED)
 
     def save(self) -> None:
         """Inside the step's transaction."""
@@ -344,7 +344,7 @@ def _as_text(keys: pl.Series) -> pl.Series:
     if keys.dtype == pl.Binary:
         return keys.bin.encode("hex")
     keys = keys.to_physical() if keys.dtype == pl.Duration else keys
-    return pl.select(as_text(pl.lit(keys), keys.dtype).alias(keys.name)).to_series()
+    return column_as_text(keys)
 
 
 class _Spans(NamedTuple):

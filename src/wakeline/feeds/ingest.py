@@ -38,6 +38,7 @@ from wakeline.feeds import replies
 from wakeline.feeds.decoding import DecodedBatch, Labels, MessageDecoder
 from wakeline.feeds.health import FeedMonitor
 from wakeline.feeds.messages import SENDER, RawMessage, as_sent, refused
+from wakeline.formats.decoders.packing import PACKED
 from wakeline.plugin.receiving import Answer, Inbox, OverloadedError, Receipt, ReceivingFeed
 from wakeline.store.dead_letters import ResendQueue
 from wakeline.store.feed_log import (
@@ -56,7 +57,6 @@ logger = logging.getLogger(__name__)
 
 _FULL_RETRY_S = 0.05
 _MOST_BYTES_A_COMMIT = 8 * 2**20
-_PACKED = (b"\x1f\x8b", b"PK")
 _MOST_GROWTH = 1_000
 # With no call of Python code, which counts at many thousand messages a commit.
 _raw_message = partial(tuple.__new__, RawMessage)
@@ -448,5 +448,5 @@ def _weight(messages: Sequence[bytes]) -> int:
     """The bytes that they may come to in memory."""
     size = 0
     for message in messages:
-        size += len(message) * (_MOST_GROWTH if message[:2] in _PACKED else 1)
+        size += len(message) * (_MOST_GROWTH if message[:2] in PACKED else 1)
     return size

@@ -29,6 +29,7 @@ from wakeline.plugin.tool import Tool
 
 Section = Literal["feeds", "sources", "steps", "outputs"]
 SECTIONS: tuple[Section, ...] = ("feeds", "sources", "steps", "outputs")
+CONNECTOR_SECTIONS: tuple[Section, ...] = ("feeds", "sources", "outputs")
 ENTRY_POINT_GROUP = "wakeline.components"
 
 # The first that fits counts, since a recording is loaded as a source is.

@@ -30,6 +30,7 @@ from wakeline.plugin import (
     Traits,
     ints,
 )
+from wakeline.plugin.events import BEGINNINGS, ENDINGS
 from wakeline.tools.shared.aggregation import local_days, midnights
 from wakeline.tools.shared.result_rows import (
     END,
@@ -45,7 +46,6 @@ _VISIT, _EVENT, _START, _UNTIL, _ROW, _BEGAN, _ENDED = (
     f"{HIDDEN}{name}" for name in ("visit", "event", "start", "until", "row", "began", "ended")
 )
 _NEEDED = ("event", "visit_id", "visit_start", "visit_duration_s")
-_BEGINNINGS, _ENDS = ("enter", "found"), ("exit", "lost")
 _ENDS_REMEMBERED = 30 * DAY
 _FIELDS = {**SPAN_AND_DURATION, "is_open": pl.Boolean(), "began": pl.String(), "ended": pl.String()}
 
@@ -118,7 +118,7 @@ class SummarizeVisits(ComputingTool):
             raise ConfigError(message, "open_until", hint="Leave this out.")
         # A repeat of an end may come in a later run.
         event, visit = (pl.col(name).cast(pl.String) for name in names[:2])
-        end = pl.when(event.is_in(_ENDS)).then(pl.concat_str(visit, TRACK, separator=" "))
+        end = pl.when(event.is_in(ENDINGS)).then(pl.concat_str(visit, TRACK, separator=" "))
         return [OnceOperator(own, end, _ENDS_REMEMBERED), gather]
 
     def _carried(self, own: Schema) -> dict[str, pl.DataType]:
@@ -192,14 +192,14 @@ def _events(
 
 def _ended_and_open(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Of an open visit, only the first event matters."""
-    has_ended = pl.col(_EVENT).is_in(_ENDS).any().over(TRACK, _VISIT)
-    waiting = events.filter(~has_ended).sort(~pl.col(_EVENT).is_in(_BEGINNINGS), _UNTIL)
+    has_ended = pl.col(_EVENT).is_in(ENDINGS).any().over(TRACK, _VISIT)
+    waiting = events.filter(~has_ended).sort(~pl.col(_EVENT).is_in(BEGINNINGS), _UNTIL)
     return events.filter(has_ended), waiting.unique([TRACK, _VISIT], keep="first")
 
 
 def _visits(events: pl.DataFrame, open_until: int | None) -> pl.DataFrame:
     event, until = pl.col(_EVENT), pl.col(_UNTIL)
-    begins, ends = event.is_in(_BEGINNINGS), event.is_in(_ENDS)
+    begins, ends = event.is_in(BEGINNINGS), event.is_in(ENDINGS)
     in_order = events.with_row_index(_ROW).sort(~begins, until, maintain_order=True)
     visits = in_order.group_by(TRACK, _VISIT).agg(
         pl.col(_ROW, _START).first(),

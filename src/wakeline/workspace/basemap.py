@@ -23,14 +23,13 @@ from wakeline.analytic.config.yaml_edit import rewritten
 from wakeline.analytic.config.yaml_file import YamlFile
 from wakeline.connectors.local_files import Stamps, stamps_of
 from wakeline.core.errors import ConfigError, suggest, under
-from wakeline.core.folders import DATA
+from wakeline.core.folders import DATA, SETTINGS
 from wakeline.core.options import OneOrMore, Options
 from wakeline.core.syncing import replacing
 from wakeline.workspace.editing.limits import lies_in_data
 from wakeline.workspace.errors import explained
 from wakeline.workspace.status import Report
 
-SETTINGS = "workspace.yaml"
 FILES_AT = "/basemap/"
 MOST_STYLE_BYTES = 8 * 2**20
 

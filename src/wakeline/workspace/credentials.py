@@ -43,7 +43,6 @@ from wakeline.workspace.secrets import PREFIX
 # These hold the user's own names and rows, and connect to nothing. Only what is declared counts.
 _SECTIONS_OF_DATA = ("tests", "schedule", "summary")
 _SETTINGS_OF_DATA = ("fields", "rows", "sample", "rename", "summary", "query", "where", "paging")
-_CONNECTORS: tuple[registry.Section, ...] = ("feeds", "sources", "outputs")
 # Where a run's time may stand.
 _DATED = (("url",), ("to",))
 _VERBATIM = re.compile(r"[!-&(-~]{1,1000}")
@@ -133,7 +132,8 @@ def _declared(section: object, component: YamlNode) -> tuple[CredentialFields, s
 
 def _model(section: object, kind: object, preset: object) -> type[Component] | None:
     """Also of a connector that stands in the wrong section, or in one that is misspelt."""
-    sections: list[registry.Section] = ["steps"] if section == "steps" else [*_CONNECTORS]
+    sections: tuple[registry.Section, ...]
+    sections = ("steps",) if section == "steps" else registry.CONNECTOR_SECTIONS
     kind = presets.type_of(preset) if kind in (None, "", "null", "~") else kind
     for known in sorted(sections, key=lambda each: each != section):
         if isinstance(kind, str) and (model := registry.find(known, kind)):

@@ -17,6 +17,7 @@ from wakeline.core.errors import ConfigError, RunError
 from wakeline.core.folders import DATA
 from wakeline.core.side_process import LARGE_BYTES, SideProcesses
 from wakeline.core.syncing import replacing
+from wakeline.formats.decoders.geojson import FENCE_FILE_MARK
 from wakeline.geo.prepare import position_columns
 from wakeline.plugin.events import name_field
 from wakeline.plugin.inputs import Source
@@ -29,7 +30,6 @@ FORMAT_VERSION = 1
 MOST_BYTES = 32 * 2**20
 
 # GeoJSON allows members of one's own, and other programs pass over them.
-_OWN_MEMBER = "wakeline"
 _WGS_84 = ("CRS84", "4326")
 EDIT_LOCK = Lock()
 # The map reads the fences again after each edit.
@@ -120,11 +120,11 @@ class FenceFile:
                     return self._fence(each, naming)
             if naming == self._id_field and name in map(str, taken):
                 raise ConflictError(f"There is already a fence called '{name}'.", "name")
-            number = collection[_OWN_MEMBER]["next_id"]
+            number = collection[FENCE_FILE_MARK]["next_id"]
             identity = number if {type(each) for each in taken} == {int} else str(number)
             properties = dict.fromkeys(self._declared) | {self._id_field: identity, naming: name}
             features.append({"type": "Feature", "properties": properties, "geometry": geometry})
-            collection[_OWN_MEMBER]["next_id"] += 1
+            collection[FENCE_FILE_MARK]["next_id"] += 1
             return self._fence(features[-1], naming)
 
     def _change(
@@ -167,8 +167,8 @@ class FenceFile:
         collection = self._read()
         ids = (str(self._id(each)) for each in collection["features"])
         numbers = [int(each) + 1 for each in ids if each.isdecimal() and len(each) < 18]
-        next_id = max([collection.get(_OWN_MEMBER, {}).get("next_id", 1), *numbers])
-        collection[_OWN_MEMBER] = {"version": FORMAT_VERSION, "next_id": next_id}
+        next_id = max([collection.get(FENCE_FILE_MARK, {}).get("next_id", 1), *numbers])
+        collection[FENCE_FILE_MARK] = {"version": FORMAT_VERSION, "next_id": next_id}
         collection.pop("bbox", None)
         yield collection
         write_collection(self.path, collection)
@@ -187,7 +187,7 @@ class FenceFile:
             raise NotEditableError(f"'{self.path.name}' is not one GeoJSON feature collection.")
         if (crs := collection.get("crs")) and not any(name in str(crs) for name in _WGS_84):
             raise NotEditableError(f"'{self.path.name}' is not in WGS 84.")
-        match collection.get(_OWN_MEMBER):
+        match collection.get(FENCE_FILE_MARK):
             case None | {"version": 1, "next_id": int()}:
                 pass
             case _:

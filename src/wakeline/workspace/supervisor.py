@@ -77,7 +77,7 @@ class Supervisor:
     ) -> None:
         """`alarms` are the server's own. `changed` is called, from any thread, when it is worth
         tending at once."""
-        self._root, self._switches, self._runs, self._changed = root, switches, runs, changed
+        self._root, self._switches, self._runs = root, switches, runs
         self.alarms, self._tasks = alarms, PeriodicTasks()
         self.feeds = FeedHost(root / STATE / "feeds", self._wake_subscribers)
         self.pool = Pool(self.feeds, changed)

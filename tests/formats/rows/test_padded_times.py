@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from wakeline.formats.padded_times import earliest_in, read_padded, spellings_of
-from wakeline.formats.rows import times
+from wakeline.formats.rows.times import reading
 
 PATTERNS = {
     "%+": "%Y-%m-%dT%H:%M:%S",
@@ -40,10 +40,10 @@ def some_times(pattern, rng):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_times_are_those_that_polars_reads(pattern, monkeypatch):
     text = pl.Series("t", list(some_times(pattern, random.Random(1))))[7:]
-    expected = times._strptime(text, pattern)
+    expected = reading._strptime(text, pattern)
     assert read_padded(text, spellings_of(pattern)[0]).count() > expected.count() / 2
-    monkeypatch.setattr(times, "_WORTH_A_KERNEL", 1)
-    found = times._strptime(text, pattern)
+    monkeypatch.setattr(reading, "_WORTH_A_KERNEL", 1)
+    found = reading._strptime(text, pattern)
     assert found.dtype == expected.dtype
     assert text.filter(found.ne_missing(expected)).to_list() == []
 

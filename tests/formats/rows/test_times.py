@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from tests.formats.rows.reading import column, read, utc
 from wakeline.core.columns import TIME
 from wakeline.core.errors import ConfigError
-from wakeline.formats.rows.times import TimeReader
+from wakeline.formats.rows.times.reading import TimeReader
 from wakeline.plugin.inputs import InputOptions
 
 MOMENT = utc("2026-01-15 13:04:00")

@@ -8,7 +8,9 @@ import polars as pl
 
 from tests.fuzz.target import target
 from wakeline.core.units import to_instant
-from wakeline.formats.rows.times import ISO, TimeReader, derive_format, given_format
+from wakeline.formats.rows.times.deriving import derive_format
+from wakeline.formats.rows.times.patterns import ISO, given_format
+from wakeline.formats.rows.times.reading import TimeReader
 
 MOMENT = datetime(2026, 11, 23, 17, 45, 56, tzinfo=UTC)
 # Those that mean the same to Python, each set apart from the next.

@@ -32,13 +32,17 @@ class UnsetVariableError(ConfigError):
     pass
 
 
-def texts_in(data: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
-    """Each text at any depth of some settings, with its key."""
-    if isinstance(data, str):
-        yield key, data
-    elif isinstance(data, dict | list):
+def scalars_in(data: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
+    """Each value but null at any depth of some settings, with its key."""
+    if isinstance(data, dict | list):
         for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from texts_in(value, (*key, name))
+            yield from scalars_in(value, (*key, name))
+    elif data is not None:
+        yield key, data
+
+
+def texts_in(data: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    return ((at, value) for at, value in scalars_in(data, key) if isinstance(value, str))
 
 
 def names_in(data: Any) -> list[str]:

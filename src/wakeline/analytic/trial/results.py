@@ -29,7 +29,7 @@ from wakeline.plugin.output import BARE_END, Output, last_of_each_result
 WHEN = HAPPENED
 
 _NUMBER, _IS_NEW, _TURN, _EARLIER = "number", "is new", "turn", "earlier number"
-_ROUNDS = _EQUAL, _SAME_TIME, _SAME_EPISODE = "equal", "same time", "same episode"
+_ROUNDS = "equal", "same time", "same episode"
 _KEYS = pl.Schema(
     {_NUMBER: pl.Int64(), _IS_NEW: pl.Boolean(), WHEN: pl.Int64()}
     | dict.fromkeys(_ROUNDS, pl.Int64())

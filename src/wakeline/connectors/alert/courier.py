@@ -21,8 +21,9 @@ import polars as pl
 from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
-from wakeline.connectors.alert.wording import Text, Wording, as_text
+from wakeline.connectors.alert.wording import Text, Wording
 from wakeline.connectors.notify import NotifyOutput
+from wakeline.connectors.template import as_text
 from wakeline.core import retry
 from wakeline.core.clock import wall_time
 from wakeline.core.errors import WakelineError, unexpected
@@ -213,7 +214,7 @@ class Courier:
         return pl.DataFrame([{**texts, TIME: text.time, SENT: now}], kinds)
 
     def _addressees(self, message: Message) -> list[str | None]:
-        """The values of the fields that name recipients."""
+        """The values of the fields that name recipients. A phone number may be a float."""
         fields = orjson.loads(message.json) if self._fields else {}
         values = (fields.get(name) for name in self._fields)
         return [None if each is None else as_text(each) for each in values]

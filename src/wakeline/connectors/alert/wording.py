@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import orjson
 
-from wakeline.connectors.template import Template, UnfitRowError
+from wakeline.connectors.template import Template, UnfitRowError, as_text
 from wakeline.core.durations import roughly
 from wakeline.core.units import MINUTE, SECOND, to_datetime
 from wakeline.plugin import CHANGED, RETRACTED
@@ -17,7 +17,6 @@ from wakeline.store.alerts.store import tested_values
 LINK = "alert_link"
 
 _MOST_LISTED = 20
-_VALUE = Template("{{ value }}")
 # `notify` has words for these.
 _REVISIONS = {"withdrawal": RETRACTED, "correction": CHANGED}
 _HEADINGS = {"reminder": "Reminder", "escalation": "Unanswered"}
@@ -67,11 +66,6 @@ class Wording:
         values = tested_values(why, fields, message.answers)
         lines += [f"{name}: {as_text(value)}" for name, value in values.items()]
         return "\n".join([*lines, *filter(None, [link])])
-
-
-def as_text(value: object) -> str:
-    """As a template shows it. A phone number may have been read as a float."""
-    return _VALUE.render({"value": value})
 
 
 def _about(duration: int) -> str:

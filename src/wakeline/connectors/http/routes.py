@@ -24,6 +24,7 @@ from wakeline.connectors.http import trackers
 from wakeline.connectors.http.heads import Head, password_in, token_in
 from wakeline.connectors.http.tokens import matches
 from wakeline.core.errors import DiskFullError
+from wakeline.formats.decoders.packing import GZIP
 from wakeline.formats.decoders.payload import MAX_MESSAGE_BYTES
 from wakeline.plugin import Feed, Inbox, WakelineError
 from wakeline.plugin.receiving import OverloadedError, Receipt
@@ -35,7 +36,6 @@ MOST_BYTES = MAX_MESSAGE_BYTES
 MOST_BYTES_HELD = 4 * MAX_MESSAGE_BYTES
 SILENCE_S = 30.0
 _LONGEST_UPLOAD_S = 600.0
-_GZIP = b"\x1f\x8b"
 _STEP = 2**16
 
 INGEST = "/ingest/{name}"
@@ -54,7 +54,7 @@ class _Bodies:
 
     def is_ready(self, body: bytes) -> bool:
         """Whether a body that is whole is within the limits, with no need to unpack it."""
-        return len(body) <= min(MOST_BYTES, MOST_BYTES_HELD - self._held) and body[:2] != _GZIP
+        return len(body) <= min(MOST_BYTES, MOST_BYTES_HELD - self._held) and body[:2] != GZIP
 
     @asynccontextmanager
     async def of(self, request: Request) -> AsyncIterator[bytes]:
@@ -73,7 +73,7 @@ class _Bodies:
                 chunks.append(chunk)
             body = b"".join(chunks)
             chunks.clear()
-            if body.startswith(_GZIP):
+            if body.startswith(GZIP):
                 await asyncio.to_thread(_check_unpacked_size, body)
             yield body
         finally:

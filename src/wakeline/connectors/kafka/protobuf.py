@@ -7,7 +7,6 @@ import re
 from base64 import b64decode
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from importlib import import_module
@@ -23,11 +22,12 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from wakeline.connectors.kafka.decoding import Decoder, UnreadableError, as_written
+from wakeline.core.units import SECOND, to_datetime
+from wakeline.formats.decoders.varint import varint
 from wakeline.plugin import RunError
 
 Convert = Callable[[Any], Any]
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MOST_INDEXES = 100
 
 
@@ -39,8 +39,8 @@ def _decimal(number: Any) -> object:
 # Messages that stand for one value.
 _WRAPPED = ("Double", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String")
 _AS_VALUES: dict[str, Convert] = {
-    "google.protobuf.Timestamp": lambda time: (
-        _EPOCH + timedelta(0, time.seconds, time.nanos // 1000)
+    "google.protobuf.Timestamp": lambda time: to_datetime(
+        time.seconds * SECOND + time.nanos // 1000
     ),
     "google.protobuf.Duration": lambda span: span.seconds + span.nanos / 1e9,
     "google.protobuf.FloatValue": lambda wrapper: as_written(wrapper.value),
@@ -81,17 +81,13 @@ def decoder(text: str, references: Mapping[str, str]) -> Decoder:
 
 def _indexes(data: bytes) -> tuple[tuple[int, ...], int]:
     """A count and that many indexes, as zigzag varints. Gives also where they end."""
-    numbers, number, shift = list[int](), 0, 0
-    for end, byte in enumerate(data[:_MOST_INDEXES], 1):
-        number, shift = number | (byte & 127) << shift, shift + 7
-        if byte < 128:
-            if number & 1:
-                break
-            numbers.append(number >> 1)
-            number = shift = 0
-            if len(numbers) > numbers[0]:
-                return tuple(numbers[1:]), end
-    raise ValueError("These are no indexes.")
+    head, numbers, at = data[:_MOST_INDEXES], list[int](), 0
+    while not numbers or len(numbers) <= numbers[0]:
+        number, at = varint(head, at)
+        if number & 1:
+            raise ValueError("An index is negative.")
+        numbers.append(number >> 1)
+    return tuple(numbers[1:]), at
 
 
 def _parsed(name: str, text: str) -> Any:

@@ -5,16 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from wakeline.connectors.mqtt.options import (
-    TRACK_PLACE,
-    MqttOptions,
-    checked_filter,
-    checked_template,
-    names_in,
-)
+from wakeline.connectors.brokers import check_track_place
+from wakeline.connectors.mqtt.options import MqttOptions, checked_filter, checked_template, names_in
 from wakeline.plugin import (
     Appender,
-    ConfigError,
     Delivery,
     Identity,
     Inbox,
@@ -111,12 +105,7 @@ class MqttOutput(MqttOptions, Output):
     def check(self, schema: Schema, *, live: bool) -> None:
         super().check(schema, live=live)
         require("paho", "mqtt", "An mqtt output")
-        if TRACK_PLACE in self.topic and not schema.has("track"):
-            raise ConfigError(
-                f"These rows have no track to put in place of {TRACK_PLACE}.",
-                "topic",
-                hint="Set 'track' on their feed or source.",
-            )
+        check_track_place(self.topic, "topic", schema)
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         from wakeline.connectors.mqtt.client import Publisher

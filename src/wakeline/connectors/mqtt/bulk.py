@@ -11,6 +11,8 @@ from typing import Any
 from paho.mqtt.client import PUBACK, PUBLISH, Client, MQTTMessage
 from paho.mqtt.enums import MQTTProtocolVersion
 
+from wakeline.formats.decoders.varint import CutOffError, varint
+
 # Its flags, its packet id (0 at QoS 0), its topic and its payload.
 Delivery = tuple[int, int, bytes, bytes]
 IS_RETAINED, AT_LEAST_ONCE, EXACTLY_ONCE, IS_REPEAT = 1, 2, 4, 8
@@ -99,8 +101,8 @@ class BulkClient(Client):
             try:
                 first, length, body = data[at], data[at + 1], at + 2
                 if length > 127:
-                    length, body = _number(data, at + 1)
-            except IndexError:
+                    length, body = varint(data, at + 1, _LONGEST_NUMBER)
+            except (IndexError, CutOffError):
                 self._needed = size - at + 1
                 break
             except ValueError:
@@ -120,7 +122,7 @@ class BulkClient(Client):
                     packet_id, start = data[start] << 8 | data[start + 1], start + 2
                 if is_v5:
                     # Past the properties, of which a feed uses none.
-                    start = sum(_number(data, start)) if data[start] else start + 1
+                    start = sum(varint(data, start, _LONGEST_NUMBER)) if data[start] else start + 1
             except (IndexError, ValueError):
                 start = end + 1
             # Paho also gets a malformed message, and hangs up.
@@ -132,17 +134,6 @@ class BulkClient(Client):
         self.arrived_bytes += at
         del self._unread[:at]
         return other
-
-
-def _number(data: bytes, at: int) -> tuple[int, int]:
-    """A length in 7 bits a byte, and where it ends."""
-    number = 0
-    for place in range(_LONGEST_NUMBER):
-        byte = data[at + place]
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
-            return number, at + place + 1
-    raise ValueError
 
 
 def _keep(client: Any, _: object, message: MQTTMessage) -> None:

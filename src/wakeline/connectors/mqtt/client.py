@@ -30,10 +30,10 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 from pydantic import BaseModel, JsonValue
 from websockets.uri import WebSocketURI
 
+from wakeline.connectors.brokers import TRACK_PLACE
 from wakeline.connectors.mqtt.bulk import IS_REPEAT, IS_RETAINED, BulkClient
 from wakeline.connectors.mqtt.options import (
     LONGEST_TOPIC_BYTES,
-    TRACK_PLACE,
     MqttOptions,
     as_filter,
     for_track,
@@ -130,8 +130,8 @@ class _MqttConnection:
 
     def open(self) -> None:
         options, address = self._options, self._options.address
-        if username := options.username or address.username:
-            password = options.password.get_secret_value() if options.password else address.password
+        username, password = options.login
+        if username:
             self.client.username_pw_set(username, password or None)
         if isinstance(self.client, WebSocketClient) and address.path:
             where = address.host, address.port, address.path

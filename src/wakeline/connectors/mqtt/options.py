@@ -7,12 +7,12 @@ from string import punctuation
 from typing import Annotated, Literal, Self
 from urllib.parse import quote, unquote, urlsplit
 
-from pydantic import BeforeValidator, SecretStr, field_validator, model_validator
+from pydantic import BeforeValidator, SecretStr
 
+from wakeline.connectors.brokers import TRACK_PLACE, BrokerAddress, BrokerOptions
 from wakeline.connectors.options import Certificates
-from wakeline.plugin import Address, Identity, Options, PositiveDuration, SecretAddress, quantity
+from wakeline.plugin import Address, Identity, PositiveDuration, SecretAddress, quantity
 
-TRACK_PLACE = "{track}"
 LONGEST_TOPIC_BYTES = 65_535
 
 # Control characters and non-characters, for which a broker may hang up.
@@ -29,14 +29,11 @@ _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
 
 @dataclass(frozen=True)
-class _BrokerAddress:
-    host: str
-    port: int
-    is_encrypted: bool
+class _MqttAddress(BrokerAddress):
+    encrypted_schemes = "mqtts:// or wss://"
+
     # Of a WebSocket, with its query.
     path: str | None = field(repr=False)
-    username: str
-    password: str = field(repr=False)
 
     @classmethod
     def parse(cls, url: SecretStr) -> Self:
@@ -51,20 +48,20 @@ class _BrokerAddress:
                 path, rest = quote(path, punctuation), parts.fragment or "@" * ("@" in path)
             if parts.scheme in _PORTS and parts.hostname and not rest:
                 user = unquote(parts.username or ""), unquote(parts.password or "")
-                return cls(parts.hostname, port, parts.scheme in ("mqtts", "wss"), path, *user)
+                return cls(parts.hostname, port, parts.scheme in ("mqtts", "wss"), *user, path)
         except (KeyError, ValueError):  # Their text quotes the address.
             pass
         raise ValueError("This is not an address such as 'mqtts://host' or 'wss://host/mqtt'.")
 
 
-class MqttOptions(Options):
+class MqttOptions(BrokerOptions):
+    address_type = _MqttAddress
+
     url: Address[SecretAddress]
     """`mqtt://host:1883`, or `mqtts://host:8883` to encrypt and to verify the broker. Over a
     WebSocket, `ws://host/mqtt` or `wss://host/mqtt`."""
     username: Identity[str | None] = None
     """The user to sign in as."""
-    password: SecretStr | None = None
-    """The user's password."""
     tls: Certificates | None = None
     """`{ca, certificate, key}`, for an `mqtts` or `wss` address."""
     version: Annotated[Literal["5", "3.1.1"], BeforeValidator(str)] = "5"
@@ -73,22 +70,8 @@ class MqttOptions(Options):
     """How long the broker may take to answer before it counts as down."""
 
     @property
-    def address(self) -> _BrokerAddress:
-        return _BrokerAddress.parse(self.url)
-
-    @field_validator("url")
-    @classmethod
-    def _is_an_address(cls, url: SecretStr) -> SecretStr:
-        _BrokerAddress.parse(url)
-        return url
-
-    @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
-        if self.tls and not self.address.is_encrypted:
-            raise ValueError("'tls' needs a 'url' that starts with mqtts:// or wss://.")
-        if self.password and not (self.username or self.address.username):
-            raise ValueError("A 'password' needs its 'username'.")
-        return self
+    def address(self) -> _MqttAddress:
+        return _MqttAddress.parse(self.url)
 
 
 def checked_filter(text: str) -> str:

@@ -12,12 +12,12 @@ from pydantic import ByteSize, Field, SecretStr, model_validator
 
 from wakeline.connectors.options import Body, Headers, WebAddress
 from wakeline.connectors.polling import Parameters, PolledFeed
+from wakeline.core.run_context import EPOCHS
 from wakeline.core.units import to_datetime
-from wakeline.plugin import SECOND, Duration, Options, quantity
+from wakeline.plugin import Duration, Options, quantity
 
 _TIME = re.compile(r"\{(last_poll|first_poll)(?::([^{}]*))?\}")
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
-_EPOCHS = {"epoch_s": SECOND, "epoch_ms": SECOND // 1000}
 # What each needs, and what more it takes.
 _WAYS_TO_SIGN_IN: tuple[tuple[set[str], set[str]], ...] = (
     ({"username", "password"}, set()),
@@ -202,7 +202,7 @@ def _times_in(text: str) -> set[str]:
     """Raises ValueError for a format that is none."""
     found = _TIME.findall(text)
     for name, form in found:
-        if form and form not in _EPOCHS and "%" not in form:
+        if form and form not in EPOCHS and "%" not in form:
             raise ValueError(
                 f"The format of {{{name}}} must be epoch_s, epoch_ms or a pattern such as %Y-%m-%d."
             )
@@ -215,8 +215,8 @@ def with_times(text: str, times: Mapping[str, int], escape: Callable[[str], str]
 
     def written(found: re.Match[str]) -> str:
         moment = times.get(found[1], 0)
-        if found[2] in _EPOCHS:
-            return str(moment // _EPOCHS[found[2]])
+        if found[2] in EPOCHS:
+            return str(moment // EPOCHS[found[2]])
         return escape(to_datetime(moment).strftime(found[2] or _ISO))
 
     return _TIME.sub(written, text)

@@ -6,10 +6,10 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from wakeline.connectors.rabbitmq.options import TRACK_PLACE, Name, RabbitmqOptions
+from wakeline.connectors.brokers import TRACK_PLACE, check_track_place
+from wakeline.connectors.rabbitmq.options import Name, RabbitmqOptions
 from wakeline.plugin import (
     Appender,
-    ConfigError,
     Delivery,
     Inbox,
     OneOrMore,
@@ -118,12 +118,7 @@ class RabbitmqOutput(RabbitmqOptions, Output):
     def check(self, schema: Schema, *, live: bool) -> None:
         super().check(schema, live=live)
         require("pika", "rabbitmq", "A rabbitmq output")
-        if TRACK_PLACE in self.routing_key and not schema.has("track"):
-            raise ConfigError(
-                f"These rows have no track to put in place of {TRACK_PLACE}.",
-                "routing_key",
-                hint="Set 'track' on their feed or source.",
-            )
+        check_track_place(self.routing_key, "routing_key", schema)
 
     def appender(self, schema: Schema, delivery: Delivery) -> Appender:
         from wakeline.connectors.rabbitmq.publisher import Publisher

@@ -119,8 +119,8 @@ class Connection:
         options, address = self._options, self._options.address
         tls = options.tls or Certificates()
         credentials: Any = ExternalCredentials()
-        if username := options.username or address.username:
-            password = options.password.get_secret_value() if options.password else address.password
+        username, password = options.login
+        if username:
             credentials = PlainCredentials(username, password)
         elif not tls.certificate:
             credentials = PlainCredentials("guest", "guest")

@@ -1,15 +1,15 @@
 """What the RabbitMQ feed and output share: how to reach a broker, and what a name may be."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Self
 from urllib.parse import unquote, urlsplit
 
-from pydantic import AfterValidator, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, SecretStr
 
+from wakeline.connectors.brokers import BrokerAddress, BrokerOptions
 from wakeline.connectors.options import Certificates
-from wakeline.plugin import Address, Identity, Options, PositiveDuration, SecretAddress, quantity
+from wakeline.plugin import Address, Identity, PositiveDuration, SecretAddress, quantity
 
-TRACK_PLACE = "{track}"
 LONGEST_NAME_BYTES = 255
 
 _PORTS = {"amqp": 5672, "amqps": 5671}
@@ -26,13 +26,10 @@ Name = Annotated[str, AfterValidator(_short_enough)]
 
 
 @dataclass(frozen=True)
-class _BrokerAddress:
-    host: str
-    port: int
-    is_encrypted: bool
+class _RabbitmqAddress(BrokerAddress):
+    encrypted_schemes = "amqps://"
+
     virtual_host: str
-    username: str
-    password: str = field(repr=False)
 
     @classmethod
     def parse(cls, url: SecretStr) -> Self:
@@ -42,40 +39,26 @@ class _BrokerAddress:
             # An unescaped / or # in a password would have part of it taken for the host.
             rest = "@" in parts.path or parts.query or parts.fragment
             if parts.scheme in _PORTS and parts.hostname and not rest:
-                texts = parts.path[1:] or "/", parts.username or "", parts.password or ""
+                texts = parts.username or "", parts.password or "", parts.path[1:] or "/"
                 return cls(parts.hostname, port, parts.scheme == "amqps", *map(unquote, texts))
         except (KeyError, ValueError):  # Their text quotes the address.
             pass
         raise ValueError("This is not an address such as 'amqp://host' or 'amqps://host/vhost'.")
 
 
-class RabbitmqOptions(Options):
+class RabbitmqOptions(BrokerOptions):
+    address_type = _RabbitmqAddress
+
     url: Address[SecretAddress]
     """`amqp://host:5672`, or `amqps://host:5671` to encrypt and to verify the broker. A path names
     the virtual host."""
     username: Identity[str | None] = None
     """The user to sign in as. By default that of the client certificate, or else `guest`."""
-    password: SecretStr | None = None
-    """The user's password."""
     tls: Certificates | None = None
     """`{ca, certificate, key}`, for an `amqps` address."""
     timeout: PositiveDuration = quantity("10 s")
     """How long the broker may take to answer before it counts as down."""
 
     @property
-    def address(self) -> _BrokerAddress:
-        return _BrokerAddress.parse(self.url)
-
-    @field_validator("url")
-    @classmethod
-    def _is_an_address(cls, url: SecretStr) -> SecretStr:
-        _BrokerAddress.parse(url)
-        return url
-
-    @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
-        if self.tls and not self.address.is_encrypted:
-            raise ValueError("'tls' needs a 'url' that starts with amqps://.")
-        if self.password and not (self.username or self.address.username):
-            raise ValueError("A 'password' needs its 'username'.")
-        return self
+    def address(self) -> _RabbitmqAddress:
+        return _RabbitmqAddress.parse(self.url)

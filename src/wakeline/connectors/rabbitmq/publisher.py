@@ -9,8 +9,9 @@ from typing import Any
 import polars as pl
 from pika.spec import PERSISTENT_DELIVERY_MODE, Basic, BasicProperties
 
+from wakeline.connectors.brokers import TRACK_PLACE
 from wakeline.connectors.rabbitmq.connection import Connection
-from wakeline.connectors.rabbitmq.options import LONGEST_NAME_BYTES, TRACK_PLACE, RabbitmqOptions
+from wakeline.connectors.rabbitmq.options import LONGEST_NAME_BYTES, RabbitmqOptions
 from wakeline.formats.encoders import json_lines
 from wakeline.plugin import EVENT_ID, TRACK, Appender, NotDelivered, RunError, Schema
 

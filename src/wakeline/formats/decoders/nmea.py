@@ -14,7 +14,7 @@ from wakeline.formats.decoders.tabulate import KNOWN
 from wakeline.formats.records import NUMBER, Records, stem_of
 from wakeline.plugin.inputs import InputOptions
 
-_GPS = re.compile(gps.START.encode())
+GPS_SENTENCE = re.compile(gps.START.encode())
 _ROOTS = ("ais", "gps")
 
 
@@ -25,7 +25,7 @@ def decode(payload: Payload, options: InputOptions) -> Records:
     is_by_mmsi = options.name_of("mmsi") in options.track
     root = options.root or ("ais" if is_by_mmsi else None)
     data, faults = payload.read().removeprefix(codecs.BOM_UTF8), RecordFaults(payload, "line")
-    if root == "gps" or (root is None and _GPS.search(data)):
+    if root == "gps" or (root is None and GPS_SENTENCE.search(data)):
         lines = _lines(data)
         fixes = gps.read(lines, faults)
         messages = ais.read(*_not_of_instruments(lines.clear() if root else lines), faults)

@@ -35,8 +35,10 @@ _WORKBOOKS = ("workbook.xml", "workbook.bin")
 _SPREADSHEET = b"opendocument.spreadsheet"
 _KMZ_ROOT = PurePosixPath("doc.kml")
 
-_GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+# How a file starts that is packed in either way.
+PACKED = (GZIP, b"PK")
 _ZIP_ENTRY, _MOST_MEMBERS = b"PK\x01\x02", 10_000
 # A server may gzip a file that is packed already.
 _MOST_LAYERS = 2
@@ -78,7 +80,7 @@ def unpack(payload: Payload, options: InputOptions, enough: int | None = None) -
     limit = unpacked_limit(payload)
     for _ in range(_MOST_LAYERS + 1):
         packed = payload
-        if payload.head.startswith(_GZIP):
+        if payload.head.startswith(GZIP):
             payload = _gunzip(payload, limit, options, enough)
         elif payload.head.startswith(_ZIP):
             payload = _unzip(payload, limit, options)
@@ -104,7 +106,7 @@ def _gunzip(payload: Payload, limit: int, options: InputOptions, enough: int | N
 
 def _is_lines(unpacked: io.BytesIO, payload: Payload, options: InputOptions) -> bool:
     start = Payload(unpacked.getbuffer()[:HEAD_BYTES].tobytes(), payload.name)
-    is_packed = start.head.startswith((_GZIP, *_ZIP))
+    is_packed = start.head.startswith((GZIP, *_ZIP))
     is_recoded = options.encoding or marked_encoding(start.head) not in (None, "utf-8-sig")
     return not (is_packed or is_recoded) and has_record_a_line(*recognise(start, options))
 

@@ -16,6 +16,7 @@ import polars as pl
 from wakeline.core.errors import WakelineError
 from wakeline.formats.decoders import collector_paused, decode, delimited, json, parquet
 from wakeline.formats.decoders.delimited import MOST_LINES_IN_RECORD, Dialect, derive_dialect
+from wakeline.formats.decoders.packing import PACKED
 from wakeline.formats.decoders.payload import HEAD_BYTES, Payload
 from wakeline.formats.decoders.recognise import has_record_a_line, marked_encoding, recognise
 from wakeline.formats.records import Records
@@ -379,7 +380,6 @@ class _Seekable(io.RawIOBase):
 
 # Any file.
 
-_PACKED = (b"\x1f\x8b", b"PK")
 # Bytes in memory for a byte of a file.
 _GROWTH_OF_OTHERS, _GROWTH_IF_PACKED = 4, 20
 
@@ -387,7 +387,7 @@ _GROWTH_OF_OTHERS, _GROWTH_IF_PACKED = 4, 20
 def split(file: File, options: InputOptions, most: int) -> list[FilePart]:
     """Parts that weigh about `most`. What is wrong with a file shows when it is decoded."""
     head = file.read(0, min(file.size, HEAD_BYTES))
-    is_packed = head.startswith(_PACKED)
+    is_packed = head.startswith(PACKED)
     parts: list[FilePart] = []
     if head.startswith(b"PAR1") and options.format in (None, "parquet"):
         parts = _parquet_parts(file, most)

@@ -16,23 +16,17 @@ from wakeline.formats.records import JSON_FORMATS
 from wakeline.formats.rows.batch import Batch
 from wakeline.formats.rows.degrees import Axis, read_pair
 from wakeline.formats.rows.layout import NO_TYPE, Layout
-from wakeline.formats.rows.times import (
-    EXCEL,
-    ISO,
+from wakeline.formats.rows.times.deriving import (
     AmbiguousDateError,
-    TimeReader,
-    by_order,
-    by_receipt,
     day_comes_first,
     derive_format,
-    is_day_first,
     is_plain_iso,
-    joined,
     looks_like_excel,
     looks_like_times,
-    second_readings,
-    shown,
 )
+from wakeline.formats.rows.times.patterns import EXCEL, ISO, is_day_first, shown
+from wakeline.formats.rows.times.reading import TimeReader, joined
+from wakeline.formats.rows.times.repeated_hour import by_order, by_receipt, second_readings
 from wakeline.formats.rows.values import (
     TYPES,
     convert,

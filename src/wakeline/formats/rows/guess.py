@@ -10,7 +10,7 @@ import polars as pl
 from wakeline.core.errors import ConfigError, suggest
 from wakeline.formats.rows.degrees import to_coordinates
 from wakeline.formats.rows.geometry import looks_like_geometry
-from wakeline.formats.rows.times import looks_like_excel, looks_like_times
+from wakeline.formats.rows.times.deriving import looks_like_excel, looks_like_times
 from wakeline.formats.rows.values import (
     SAMPLE_SIZE,
     is_unique,

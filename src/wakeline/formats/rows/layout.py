@@ -27,7 +27,7 @@ from wakeline.formats.rows.guess import (
     guess_track,
     words,
 )
-from wakeline.formats.rows.times import EXCEL, given_format, is_day_first, shown
+from wakeline.formats.rows.times.patterns import EXCEL, given_format, is_day_first, shown
 from wakeline.plugin.inputs import FILE_NAME, NONE, InputOptions
 from wakeline.plugin.receiving import ReceivingFeed
 

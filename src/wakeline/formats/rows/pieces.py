@@ -36,7 +36,7 @@ from wakeline.formats.rows.layout import (
     places_rows,
 )
 from wakeline.formats.rows.source import give_up_doubtful_keys, take_default_id, typed_table
-from wakeline.formats.rows.times import AmbiguousDateError
+from wakeline.formats.rows.times.deriving import AmbiguousDateError
 from wakeline.formats.rows.values import is_marker, may_all_be, sample_of, to_text
 from wakeline.formats.rows.whole import WholeSource
 from wakeline.plugin.inputs import InputOptions, Pieces, Spread, Table, Wanted

@@ -22,7 +22,9 @@ from wakeline.core.schema import Schema
 from wakeline.formats.records import MOST_FEED_FIELDS
 from wakeline.formats.rows.degrees import Axis, completes_position, fields_after, read_pair
 from wakeline.formats.rows.layout import NO_TYPE, Layout, attached_fields
-from wakeline.formats.rows.times import ISO, TimeReader, second_readings
+from wakeline.formats.rows.times.patterns import ISO
+from wakeline.formats.rows.times.reading import TimeReader
+from wakeline.formats.rows.times.repeated_hour import second_readings
 from wakeline.formats.rows.values import LONGEST_WHOLE, TYPES
 from wakeline.plugin.receiving import ReceivingFeed
 

@@ -20,7 +20,7 @@ from wakeline.formats.rows.guess import seem_swapped
 from wakeline.formats.rows.layout import Layout, check_names, derive_keys, given_keys, named_fields
 from wakeline.formats.rows.positions import check_degrees, field_crs
 from wakeline.formats.rows.table import assemble
-from wakeline.formats.rows.times import AmbiguousDateError
+from wakeline.formats.rows.times.deriving import AmbiguousDateError
 from wakeline.formats.rows.values import (
     SAMPLE_SIZE,
     has_other_types,

@@ -23,7 +23,7 @@ from wakeline.formats.rows.fields import Fields
 from wakeline.formats.rows.layout import Layout, Longitudes
 from wakeline.formats.rows.positions import count_longitudes, field_crs, points
 from wakeline.formats.rows.shapes import shapes
-from wakeline.formats.rows.times import AmbiguousDateError
+from wakeline.formats.rows.times.deriving import AmbiguousDateError
 from wakeline.formats.rows.values import SAMPLE_SIZE, to_text
 from wakeline.plugin.inputs import InputOptions
 

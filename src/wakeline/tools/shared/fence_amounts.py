@@ -11,6 +11,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from wakeline.core.conversions import MARKERS, as_number
 from wakeline.core.units import METRES, MICROSECONDS, parse_distance, parse_duration
+from wakeline.geo.shapes import HALF_THE_EARTH
 from wakeline.plugin import DAY, ConfigError, Floats, floats, under
 from wakeline.tools.shared.reference import ReferenceRows
 
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 FENCE = "fence_"
 
-_HALF_THE_EARTH = 20_004_000.0
 _LONGEST = 36_500 * DAY
 _NUMBER = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
 _NUMBER_AND_UNIT = r"^\s*([\d.,]+)\s*([a-z]+)\s*$"
@@ -127,7 +127,7 @@ class FenceAmounts:
         if setting.unit and given.dtype != pl.Duration:
             number = pl.lit(given) if given.dtype.is_numeric() else as_number(pl.lit(given))
             amount = (number.cast(pl.Float64) * setting.units[setting.unit]).fill_null(amount)
-        fits = amount.is_between(0, _HALF_THE_EARTH if is_distance else _LONGEST)
+        fits = amount.is_between(0, HALF_THE_EARTH if is_distance else _LONGEST)
         amounts = pl.select(pl.when(fits).then(amount if is_distance else amount.round()))
         self._report(name, setting, amounts.to_series().is_null() & given.is_not_null())
         return floats(amounts.to_series().fill_null(none))

@@ -4,9 +4,7 @@ An *edge* is a stretch between two nodes, and an *arc* one way along it. Edge `e
 in the direction of its line, and `2e + 1`. So `arc ^ 1` is the way back.
 """
 
-import ctypes
 import hashlib
-from contextlib import suppress
 from threading import Lock
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -14,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import polars as pl
 
+from wakeline.core import heap
 from wakeline.geo.geodesic import DEGREE
 from wakeline.plugin import Flags, Floats, Indexes, Ints, Records
 from wakeline.tools.snapping.junctions import components, cuts_and_nodes
@@ -126,8 +125,7 @@ class Network:
 def _return_memory(lines: Lines) -> None:
     """glibc keeps what many small shapes took, and gives large arrays other memory."""
     if len(lines.row) >= _MANY_PARTS:
-        with suppress(AttributeError, OSError, TypeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.trim()
 
 
 _in_use: WeakValueDictionary[bytes, Network] = WeakValueDictionary()

@@ -16,10 +16,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wakeline.analytic.config import presets
-from wakeline.analytic.config.settings import VARIABLE, Variables, names_in, texts_in
+from wakeline.analytic.config.settings import VARIABLE, Variables, names_in, scalars_in, texts_in
 from wakeline.analytic.config.yaml_file import KeyPath
 from wakeline.core.errors import ConfigError
-from wakeline.core.redaction import Secrecy, credential_fields, secrecy_at
+from wakeline.core.redaction import MESSAGE_SETTINGS, Secrecy, credential_fields, secrecy_at
 from wakeline.plugin.component import Component
 from wakeline.plugin.connector import Connector
 from wakeline.workspace.editing import limits
@@ -31,8 +31,7 @@ MAY_REDIRECT = ContextVar("may_redirect", default=False)
 
 # Each takes time by the size of its settings.
 _MOST_VARIABLES = 200
-_MESSAGES = ("body", "send")
-_SENT_ALONG = (*_MESSAGES, "parameters")
+_SENT_ALONG = (*MESSAGE_SETTINGS, "parameters")
 _IDENTITIES = ("username", "client_id")
 # A proxy in front of many sites goes by these.
 _ROUTING_HEADER = re.compile("host|forward|authority|original|rewrite", re.IGNORECASE)
@@ -99,7 +98,7 @@ def _uses(
     with suppress(ConfigError):
         filled = presets.expanded(filled, is_whole=False)
     # A setting that is off is as one that is left out.
-    values = dict(_scalars({name: value for name, value in filled.items() if value}))
+    values = dict(scalars_in({name: value for name, value in filled.items() if value}))
     deciding = {key: value for key, value in values.items() if _decides(model, key)}
     hosts = {key: _host(v) if _is_address(model, key) else v for key, v in deciding.items()}
     recipients = {key[0] for key in hosts if "to" in key}
@@ -173,15 +172,7 @@ def _is_address(model: type[Component], key: KeyPath) -> bool:
 
 def _is_message(model: type[Component], key: KeyPath) -> bool:
     is_template = secrecy_at(credential_fields(model), key) is Secrecy.TEMPLATE
-    return is_template or any(name in _MESSAGES for name in key)
-
-
-def _scalars(data: Any, key: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
-    if isinstance(data, dict | list):
-        for name, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _scalars(value, (*key, name))
-    elif data is not None:
-        yield key, data
+    return is_template or any(name in MESSAGE_SETTINGS for name in key)
 
 
 def _names(key: KeyPath) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from wakeline.analytic.config.yaml_edit import rewritten
 from wakeline.analytic.config.yaml_file import MOST_BYTES, YamlFile
 from wakeline.analytic.dead_letter.listing import Choice, listing
 from wakeline.core.errors import ConfigError, suggest
-from wakeline.core.folders import DATA, ENDINGS, KINDS, STATE, Kind, item_files
+from wakeline.core.folders import DATA, ENDINGS, KINDS, SETTINGS, STATE, Kind, item_files
 from wakeline.core.redaction import masked_lines
 from wakeline.core.syncing import replacing
 from wakeline.workspace.credentials import (
@@ -32,7 +32,6 @@ from wakeline.workspace.editing.limits import check_cluster
 from wakeline.workspace.editing.proposal import Part, Proposal
 from wakeline.workspace.editing.risks import risks_of
 from wakeline.workspace.errors import ConflictError, NoSuchItemError, explained
-from wakeline.workspace.people.settings import FILE as SETTINGS
 from wakeline.workspace.secrets import PREFIX
 from wakeline.workspace.workspace import Workspace
 

@@ -29,7 +29,6 @@ from wakeline.plugin.connector import Connector, locations_in, on_disk_only
 from wakeline.plugin.tool import Tool
 from wakeline.workspace.secrets import PREFIX
 
-_CONNECTORS = ("feeds", "sources", "outputs")
 _CRS_WITH_FILE = re.compile(
     r"(?:init|grids|file|model)\s*=\s*+(?!epsg:\d|esri:\d|@null(?!\S))|PARAMETERFILE|\\u|[/\\]\.\.|"
     r"""["'=]\s*(?:[/~]|\w:\\)""",
@@ -132,7 +131,8 @@ def _takes_variable(
 ) -> bool:
     if model is None:
         # It cannot be built, and that is the error to show.
-        return section in _CONNECTORS and key[:1] not in ((), ("type",), ("preset",))
+        is_setting = key[:1] not in ((), ("type",), ("preset",))
+        return section in registry.CONNECTOR_SECTIONS and is_setting
     if issubclass(model, Connector):
         return model.takes_variable(key, text)
     return secrecy_at(credential_fields(model), key) is not None

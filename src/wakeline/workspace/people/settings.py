@@ -15,13 +15,12 @@ from pydantic import AfterValidator, Field, SecretStr
 from wakeline.analytic.config.settings import Variables, validated
 from wakeline.analytic.config.yaml_file import YamlFile
 from wakeline.core.errors import ConfigError
+from wakeline.core.folders import SETTINGS
 from wakeline.core.options import OneOrMore, Options
 from wakeline.core.units import PositiveDuration, quantity
 from wakeline.workspace.people.roles import Role
 
 log = logging.getLogger(__name__)
-
-FILE = "workspace.yaml"
 
 
 def _secure(url: str) -> str:
@@ -85,9 +84,9 @@ def _log_once(message: str, minute: float) -> None:
 
 
 def read_settings(root: Path, environment: Mapping[str, str]) -> Settings:
-    if not (root / FILE).exists():
+    if not (root / SETTINGS).exists():
         return Settings()
-    file, variables = YamlFile(root / FILE), Variables(environment)
+    file, variables = YamlFile(root / SETTINGS), Variables(environment)
     try:
         written = file.data or {}
         if isinstance(written, dict):
