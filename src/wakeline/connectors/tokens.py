@@ -6,7 +6,6 @@ analytics and their restarts are separate processes, and a server counts all the
 
 import hashlib
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,10 +15,10 @@ from threading import Lock
 from typing import NamedTuple, TypeVar
 
 import orjson
-import platformdirs
 from filelock import FileLock
 
 from wakeline.core import retry
+from wakeline.core.cache import cache_root
 from wakeline.core.redaction import Redactor
 from wakeline.plugin import RunError, WakelineError
 
@@ -136,5 +135,4 @@ def keeper_of(account: str, secret: str) -> TokenKeeper:
 
 
 def _folder() -> Path:
-    cache = os.environ.get("WAKELINE_CACHE") or platformdirs.user_cache_dir("wakeline")
-    return Path(cache, "refused-sign-ins-1")
+    return cache_root() / "refused-sign-ins-1"

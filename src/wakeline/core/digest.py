@@ -2,10 +2,9 @@
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from wakeline.core.frames import series_of
-from wakeline.core.kernel import Digests, Ints, frozen, inline, kernel
+from wakeline.core.kernel import Bytes, Digests, Ints, frozen, inline, kernel
 from wakeline.core.spelling import composed
 
 _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
@@ -36,7 +35,7 @@ def as_ids(digests: Digests) -> pl.Series:
     return letters.cast(pl.List(pl.UInt8)).cast(pl.Binary).cast(pl.String)
 
 
-def _bytes_of(texts: pl.Series) -> tuple[NDArray[np.uint8], Ints]:
+def _bytes_of(texts: pl.Series) -> tuple[Bytes, Ints]:
     """All in a row, and how many each has. Polars would plan a query for each of the two."""
     array = texts.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
     _, offsets, joined = array.buffers()
@@ -46,7 +45,7 @@ def _bytes_of(texts: pl.Series) -> tuple[NDArray[np.uint8], Ints]:
 
 
 @kernel
-def _digest_each(joined: NDArray[np.uint8], lengths: Ints) -> Digests:
+def _digest_each(joined: Bytes, lengths: Ints) -> Digests:
     digests = np.empty(len(lengths), np.uint64)
     at = 0
     for text in range(len(lengths)):
@@ -59,7 +58,7 @@ def _digest_each(joined: NDArray[np.uint8], lengths: Ints) -> Digests:
 
 
 @kernel
-def _spell(digests: Digests) -> NDArray[np.uint8]:
+def _spell(digests: Digests) -> Bytes:
     letters = np.empty((len(digests), _ID_LENGTH), np.uint8)
     for row in range(len(digests)):
         for place in range(_ID_LENGTH):

@@ -112,6 +112,13 @@ def lists_of(values: pl.Series, counts: NDArray[np.integer[Any]]) -> pl.Series:
     return lists[values.name].rechunk()[own.set(pl.Series(counts == 0), None)]
 
 
+def starts_run(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each differs from the one before it. The first does."""
+    flags = np.empty(len(values), np.bool_)
+    flags[:1], flags[1:] = True, values[1:] != values[:-1]
+    return flags
+
+
 def has_value(column: pl.Series) -> NDArray[np.bool_]:
     if (missing := column.null_count()) in (0, len(column)):
         return np.full(len(column), not missing)

@@ -1,7 +1,6 @@
 """Compiled loops: the `kernel` decorator, its cache, their arrays, and aids to their speed."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
-import platformdirs
 import polars as pl
 from filelock import FileLock
 from numba import types
@@ -23,11 +21,14 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from wakeline.core.cache import cache_root
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Indexes = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 Codes = NDArray[np.int8]
+Bytes = NDArray[np.uint8]
 Digests = NDArray[np.uint64]
 # A structured array, whose records a kernel reads and writes by field name.
 Records = NDArray[Any]
@@ -72,8 +73,7 @@ def _cache_folder(own: Path) -> str:
         digest.update(_digest_of(each))
     if own.is_file():
         digest.update(own.read_bytes())
-    root = Path(os.environ.get("WAKELINE_CACHE") or platformdirs.user_cache_dir("wakeline"))
-    folder = root / f"kernels-{digest.hexdigest()[:16]}"
+    folder = cache_root() / f"kernels-{digest.hexdigest()[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
@@ -157,6 +157,14 @@ def floats(column: pl.Series) -> Floats:
 def ints(column: pl.Series) -> Ints:
     """A column with no nulls, for a kernel."""
     return frozen(column.cast(pl.Int64).to_numpy())
+
+
+@inline
+def exact_sum(a: float, b: float) -> tuple[float, float]:
+    """Knuth's: the rounded sum, and what it lacks."""
+    high = a + b
+    added = high - a
+    return high, (a - (high - added)) + (b - added)
 
 
 @inline

@@ -39,7 +39,7 @@ from wakeline.core.columns import (
 from wakeline.core.digest import digest_texts, mix
 from wakeline.core.frames import frame_of, has_value, repeated, rows_at, series_of, with_series
 from wakeline.core.kernel import Digests, Ints, frozen, ints, kernel
-from wakeline.core.schema import Schema, as_text
+from wakeline.core.schema import Schema, column_as_text
 from wakeline.core.units import NEVER
 from wakeline.expr.tree import ANSWERS
 from wakeline.plugin.operators import RowOperator, TrackOperator
@@ -188,7 +188,7 @@ def _told_apart(results: pl.DataFrame, at: Ints, distinct_by: Sequence[str]) -> 
 
 def _as_text(column: pl.Series) -> pl.Series:
     if column.dtype != pl.String:
-        column = pl.select(as_text(pl.lit(column), column.dtype)).to_series()
+        column = column_as_text(column)
     return column.fill_null("") if column.has_nulls() else column
 
 

@@ -17,6 +17,7 @@ from wakeline.core.kernel import (
     Ints,
     Record,
     Records,
+    exact_sum,
     floats,
     frozen,
     inline,
@@ -196,16 +197,8 @@ def _join(way: int, a: _Total, b: _Total) -> _Total:
         is_less = a[0] < b[0] or (a[0] == b[0] and a[1] < b[1])
         high, low, _ = a if is_less == (way == _LEAST) else b
         return high, low, a[2] + b[2]
-    high, error = _exact_sum(a[0], b[0])
-    low, rest = _exact_sum(a[1], b[1])
-    high, error = _exact_sum(high, error + low)
-    high, low = _exact_sum(high, error + rest)
+    high, error = exact_sum(a[0], b[0])
+    low, rest = exact_sum(a[1], b[1])
+    high, error = exact_sum(high, error + low)
+    high, low = exact_sum(high, error + rest)
     return high, low, a[2] + b[2]
-
-
-@inline
-def _exact_sum(a: float, b: float) -> tuple[float, float]:
-    """Knuth's: the rounded sum, and what it lacks."""
-    high = a + b
-    added = high - a
-    return high, (a - (high - added)) + (b - added)

@@ -10,12 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 from numba import types
-from numpy.typing import NDArray
 
-from wakeline.core.kernel import Ints, frozen, inline, kernel
+from wakeline.core.kernel import Bytes, Ints, frozen, inline, kernel
 from wakeline.core.units import NEVER, SECOND
-
-Bytes = NDArray[np.uint8]
 
 _PATTERN = re.compile(r"((?:%[YmdHMS]|[-/.:T _])+)(%\.f)?(%#z)?")
 _NO_ZONE, _ISO_ZONE, _ANY_ZONE = range(3)

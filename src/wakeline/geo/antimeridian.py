@@ -10,9 +10,7 @@ from shapely.geometry.base import BaseGeometry
 
 from wakeline.core.kernel import Flags, Floats, Ints
 from wakeline.geo.repair import areas_of, collect, enclosed, rebuild
-from wakeline.geo.shapes import Geometries, Paths, single_parts
-
-_WORLD = shapely.box(-180, -90, 180, 90)
+from wakeline.geo.shapes import WORLD, Geometries, Paths, single_parts
 
 
 def crosses(geometries: Geometries) -> Flags:
@@ -93,7 +91,7 @@ def _ring_area(ring: Floats) -> BaseGeometry:
     if laps[-1] != 0:
         ring, laps = _closed_over_pole(ring, laps)
     return shapely.union_all(
-        [areas_of(enclosed(view).intersection(_WORLD)) for view in _views(ring, laps)]
+        [areas_of(enclosed(view).intersection(WORLD)) for view in _views(ring, laps)]
     )
 
 

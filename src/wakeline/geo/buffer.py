@@ -11,7 +11,7 @@ import shapely
 from wakeline.core.kernel import Flags, Floats, frozen, kernel
 from wakeline.geo import antimeridian
 from wakeline.geo.geodesic import DEGREE, ECCENTRICITY_SQUARED, EQUATOR_RADIUS, FLATTENING
-from wakeline.geo.shapes import Geometries, Shapes
+from wakeline.geo.shapes import WORLD, Geometries, Shapes
 
 # Of a circle. So many stay within 0.03% of the radius.
 _SIDES = 128
@@ -31,7 +31,6 @@ _TILE = 3.0
 _METRES_A_DEGREE = EQUATOR_RADIUS * DEGREE
 # In metres. Longer geodesics from one point cross each other, near its antipode.
 _FARTHEST = math.pi * EQUATOR_RADIUS * (1 - FLATTENING)
-_WORLD = shapely.box(-180, -90, 180, 90)
 
 
 def outlines(shapes: Shapes) -> Geometries:
@@ -94,13 +93,13 @@ def _local_buffers(geometries: Geometries, metres: Floats) -> Geometries:
     angle, reach = np.degrees(np.arctan2(*xy.T)), np.hypot(*xy.T)
     x, y, _ = geod.fwd(centre[owner, 0], centre[owner, 1], angle, reach)
     grown = shapely.set_coordinates(grown, np.column_stack([x, y]))
-    grown[owner[reach > _FARTHEST]] = _WORLD
+    grown[owner[reach > _FARTHEST]] = WORLD
     for row in np.flatnonzero(antimeridian.crosses(grown) | ~shapely.is_valid(grown)):
         grown[row] = antimeridian.split(grown[row])
     # A ring is taken to enclose the smaller part of the earth, and these may be the larger.
     for row in np.flatnonzero(metres > _FARTHEST / 3):
         if not shapely.intersects(grown[row], geometries[row]):
-            grown[row] = _WORLD.difference(grown[row])
+            grown[row] = WORLD.difference(grown[row])
     return np.asarray(grown)
 
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from wakeline.core.kernel import (
     AHEAD,
+    Bytes,
     Flags,
     Floats,
     Indexes,
@@ -73,7 +74,7 @@ class PieceArrays(NamedTuple):
     # Edge e runs from xy[e] to xy[e + 1]. A point is an edge of no length.
     xy: Floats
     # Four cells to a byte, each OUTSIDE, INSIDE or BORDER.
-    cells: NDArray[np.uint8]
+    cells: Bytes
     # Strip s holds edges[strips[s] : strips[s + 1]].
     strips: Indexes
     edges: Indexes

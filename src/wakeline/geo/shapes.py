@@ -16,6 +16,7 @@ Geometries = NDArray[Any]
 
 # In metres. No place is farther from another.
 HALF_THE_EARTH = 20_004_000.0
+WORLD = shapely.box(-180, -90, 180, 90)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 import polars as pl
 
+from wakeline.core.kernel import exact_sum
 from wakeline.geo.cells import Grid, Neighbours, Squares, distinct
 from wakeline.geo.geodesic import chord, in_space
 from wakeline.plugin import (
@@ -200,9 +201,7 @@ def _add_up_shares(
             scale = weights[point] / volume
             for at, cell in enumerate(targets):
                 if heights[at] > 0:
-                    share, before = heights[at] * scale, high[cell]
-                    high[cell] = before + share
-                    added = high[cell] - before
-                    low[cell] += (before - (high[cell] - added)) + (share - added)
+                    high[cell], lost = exact_sum(high[cell], heights[at] * scale)
+                    low[cell] += lost
                     earliest[cell] = min(earliest[cell], times[point])
     return high, low, earliest

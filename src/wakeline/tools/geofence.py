@@ -16,7 +16,7 @@ from wakeline.core.columns import VERSION
 from wakeline.core.errors import NoSuchFieldError
 from wakeline.core.frames import frame_of, has_value, null_where, rows_at, with_series
 from wakeline.core.kernel import AHEAD, prefetch, prefetch_ahead
-from wakeline.core.schema import as_text
+from wakeline.core.schema import column_as_text
 from wakeline.expr.expression import Expression, ExpressionOption
 from wakeline.geo.shapes import Shapes
 from wakeline.plugin import (
@@ -348,7 +348,7 @@ def _fence_names(rows: pl.DataFrame, prefix: str) -> pl.Series:
     if name is None or (names := rows[prefix + name]).dtype.is_nested():
         return ids
     if names.dtype != pl.String:
-        names = pl.select(as_text(pl.lit(names), names.dtype)).to_series()
+        names = column_as_text(names)
     if names.equals(ids):
         return ids
     # Two orders at one site have the site's name.

@@ -30,8 +30,8 @@ from wakeline.core.columns import (
     TIME,
 )
 from wakeline.core.digest import digest_texts
-from wakeline.core.frames import frame_of, has_value, repeated, rows_at, with_series
-from wakeline.core.kernel import Digests, Flags, Ints, frozen, inline, ints, kernel
+from wakeline.core.frames import frame_of, has_value, repeated, rows_at, starts_run, with_series
+from wakeline.core.kernel import Digests, Ints, frozen, inline, ints, kernel
 from wakeline.core.units import NEVER
 from wakeline.engine.corrections.journal import MARK, PLACE, SINCE
 from wakeline.engine.keyed.clock import RECORDED
@@ -143,7 +143,7 @@ class Placed:
     def first_marks(self) -> tuple[Digests, Ints]:
         """Each owner that has rows, and the mark of its first."""
         rows = self._rows
-        first = _differs(rows.owners)
+        first = starts_run(rows.owners)
         return rows.owners[first], rows.marks[first]
 
     def holes(self, fewest: int, paused: int) -> pl.DataFrame:
@@ -162,9 +162,9 @@ class Placed:
         """OWNER, TIME and NOW of the tracks whose latest row is placed before its arrival."""
         rows = self._rows
         # A row that repeats the latest time restarts no timer.
-        is_new = _differs(rows.owners) | _differs(rows.times)
+        is_new = starts_run(rows.owners) | starts_run(rows.times)
         owners, at = rows.owners[is_new], np.flatnonzero(is_new)
-        at = at[_differs(owners[::-1])[::-1]]
+        at = at[starts_run(owners[::-1])[::-1]]
         at = at[rows.places[at] < rows.nows[at]]
         return pl.DataFrame({OWNER: rows.owners[at], TIME: rows.times[at], NOW: rows.nows[at]})
 
@@ -226,7 +226,7 @@ def numbered(keys: pl.DataFrame, changes: dict[str, pl.DataFrame]) -> Ints:
     A row that came by several entries has the same in each.
     """
     order = ints(keys[ORDER])
-    is_new = _differs(order) | (order == NEVER) | _differs(keys[OWNER].to_numpy())
+    is_new = starts_run(order) | (order == NEVER) | starts_run(keys[OWNER].to_numpy())
     odd: Ints = 2 * np.cumsum(is_new) - 1
     if changes:
         places, after = _instants(keys[PLACE], keys[TURN]), np.append(odd - 1, 2 * len(odd))
@@ -246,13 +246,6 @@ def taken(rows: pl.DataFrame, keys: pl.DataFrame, order: Ints, entry: int) -> pl
 def _instants(nows: pl.Series, orders: pl.Series) -> pl.Series:
     scale = pl.Series([NEVER], dtype=pl.Int128)
     return nows.cast(pl.Int128) * (scale + scale) + orders.cast(pl.Int128)
-
-
-def _differs(values: Ints | Digests) -> Flags:
-    """From the one before."""
-    differs = np.ones(len(values), np.bool_)
-    differs[1:] = values[1:] != values[:-1]
-    return differs
 
 
 @inline

@@ -14,14 +14,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 from numba import types
-from numpy.typing import NDArray
 
 from wakeline.core.errors import RunError
-from wakeline.core.kernel import Flags, Indexes, Ints, frozen, kernel
+from wakeline.core.kernel import Bytes, Flags, Indexes, Ints, frozen, kernel
 from wakeline.core.spill import scratch_folder
 from wakeline.engine.keyed.arrays import grown
-
-Bytes = NDArray[np.uint8]
 
 # A file is full at this size, or at this share of all that is in use.
 _BYTES_A_FILE, _SHARE_A_FILE = 2**24, 1 / 8

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from wakeline.core.columns import X
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import ConfigError
-from wakeline.core.frames import rows_at, series_of, with_series
+from wakeline.core.frames import rows_at, series_of, starts_run, with_series
 from wakeline.core.kernel import Codes, Flags, Indexes, Ints, Records, frozen, kernel
 from wakeline.core.schema import Schema, fitted
 from wakeline.core.spelling import composed, respelled
@@ -144,7 +144,7 @@ class TrackState:
         if len(slots) * _SLOTS_SCANNED_A_ROW < len(self.changed):
             # Several times quicker than `np.unique`.
             slots = np.sort(slots)
-            return slots[_differs(slots)]
+            return slots[starts_run(slots)]
         return self.where(_flagged(frozen(slots), len(self.changed)))
 
     def let_go(self, slots: Indexes) -> pl.Series:
@@ -207,13 +207,6 @@ class ToolState(NamedTuple):
         for old, new in zip(self.arrays, other.arrays, strict=True):
             differs |= (old != new).any(axis=tuple(range(1, old.ndim)))
         return differs
-
-
-def _differs(slots: Indexes) -> Flags:
-    """Whether each is not the one before it."""
-    flags = np.empty(len(slots), np.bool_)
-    flags[:1], flags[1:] = True, slots[1:] != slots[:-1]
-    return flags
 
 
 @kernel

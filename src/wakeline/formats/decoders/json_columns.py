@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.frames import from_arrow
-from wakeline.core.kernel import Flags, Floats, Ints
+from wakeline.core.kernel import Bytes, Flags, Floats, Ints
 from wakeline.formats.decoders import json_scanning as scanning
 from wakeline.formats.decoders import json_text
 from wakeline.formats.decoders.json_scanning import (
@@ -25,7 +25,6 @@ from wakeline.formats.decoders.json_scanning import (
     OPEN_OBJECT,
     TEXT,
     TRUTH,
-    Bytes,
 )
 from wakeline.formats.decoders.json_text import IrregularError
 from wakeline.formats.decoders.payload import MAX_FIELDS

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.frames import from_arrow
-from wakeline.core.kernel import Floats, Ints, inline, kernel
+from wakeline.core.kernel import Bytes, Floats, Ints, inline, kernel
 from wakeline.formats.decoders import wkb
 from wakeline.formats.decoders.json_columns import Column
 from wakeline.formats.decoders.json_scanning import (
@@ -17,7 +17,6 @@ from wakeline.formats.decoders.json_scanning import (
     FRACTION,
     INTEGER,
     OPEN_ARRAY,
-    Bytes,
     after_blanks,
     number_at,
     number_kind,

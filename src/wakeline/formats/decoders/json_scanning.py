@@ -4,11 +4,8 @@ The text ends in a closing bracket. No word, number or run of blanks reads past 
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from wakeline.core.kernel import Floats, Ints, inline, kernel
-
-Bytes = NDArray[np.uint8]
+from wakeline.core.kernel import Bytes, Floats, Ints, inline, kernel
 
 # Kinds of value, as bits. A float might not hold a long integer, nor Int64 a huge one.
 NULL, TEXT, ESCAPED, TRUTH, INTEGER, LONG, HUGE, FRACTION, OBJECT, ARRAY = (

@@ -17,7 +17,7 @@ from wakeline.core.errors import ConfigError
 from wakeline.core.run_context import Span
 from wakeline.core.units import NEVER
 from wakeline.geo.buffer import outlines
-from wakeline.geo.shapes import Geometries, Shapes
+from wakeline.geo.shapes import WORLD, Geometries, Shapes
 from wakeline.server.gis.features import ClientFields
 from wakeline.store.layers import NUMBER, Box, LayerInfo, Query, QueryLimitError
 
@@ -25,7 +25,6 @@ from wakeline.store.layers import NUMBER, Box, LayerInfo, Query, QueryLimitError
 Relation = Callable[[Any, Geometries], Any]
 
 _ROWS_A_TURN = 2_000
-_WORLD = shapely.box(-180, -90, 180, 90)
 
 
 def during(query: Query, span: Span, fields: ClientFields) -> Query:
@@ -96,10 +95,10 @@ def box_of(west: float, south: float, east: float, north: float) -> BaseGeometry
 
 def wrapped(area: BaseGeometry) -> BaseGeometry:
     """A web map that is panned round the world sends longitudes beyond 180."""
-    if area.is_empty or _WORLD.covers(area):
+    if area.is_empty or WORLD.covers(area):
         return area
     laps = (translate(area, 360 * lap) for lap in range(-2, 3))
-    return shapely.union_all([_WORLD.intersection(each) for each in laps])
+    return shapely.union_all([WORLD.intersection(each) for each in laps])
 
 
 def _related(area: BaseGeometry, shapes: Shapes, relation: Relation) -> Any:

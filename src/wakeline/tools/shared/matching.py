@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from wakeline.core.frames import has_value
 from wakeline.core.schema import track_id
 from wakeline.core.spelling import is_ascii
 from wakeline.geo.shapes import Shapes
@@ -140,7 +141,7 @@ class Matcher:
     def _match(self, rows: pl.DataFrame) -> Matches:
         relation = self._question.relation
         row, other = self._pairs(rows, rows)
-        known = _has_position(rows) if relation else np.ones(rows.height, np.bool_)
+        known = has_value(rows[X]) if relation else np.ones(rows.height, np.bool_)
         holds = _flags(row, rows.height)
         return Matches(row, other, known & ~holds if relation == "disjoint" else holds, known)
 
@@ -150,9 +151,9 @@ class Matcher:
         inside, outside = (now, then) if self._question.relation == "enter" else (then, now)
 
         late = events.kind == LATE
-        known = _has_position(rows) & ~late
+        known = has_value(rows[X]) & ~late
         holds = _flags(inside[0], rows.height)
-        is_first = ~_has_position(before)
+        is_first = ~has_value(before[X])
         holds[is_first] = self._question.first_row_counts and (
             holds[is_first] if self._question.relation == "enter" else True
         )
@@ -214,10 +215,6 @@ class Matcher:
         if self._question.within_time is not None and END_TIME in rows:
             return starts, ints(rows[END_TIME].fill_null(NEVER))
         return starts, starts
-
-
-def _has_position(rows: pl.DataFrame) -> Flags:
-    return rows[X].is_not_null().to_numpy()
 
 
 def _flags(rows: Indexes, count: int) -> Flags:

@@ -19,6 +19,7 @@ from pydantic import AfterValidator, WithJsonSchema
 
 from wakeline.core.conversions import as_number, note_conversion
 from wakeline.core.frames import frame_of, lists_of, only, repeated
+from wakeline.core.kernel import exact_sum
 from wakeline.core.schema import conform, type_name
 from wakeline.plugin import (
     HIDDEN,
@@ -428,9 +429,8 @@ def _group_sums(high: Floats, low: Floats, members: Ints, sizes: Ints) -> tuple[
         total, rest = 0.0, 0.0
         start, end = end, end + sizes[group]
         for at in members[start:end]:
-            before, total = total, total + high[at]
-            added = total - before
-            rest += (before - (total - added)) + (high[at] - added) + low[at]
+            total, lost = exact_sum(total, high[at])
+            rest += lost + low[at]
             before, total = total, total + rest
             rest -= total - before
         highs[group], lows[group] = total, rest
