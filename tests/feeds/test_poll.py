@@ -17,7 +17,7 @@ from wakeline.connectors import tokens as signing
 from wakeline.connectors.poll import PollFeed, poller
 from wakeline.core.columns import X
 from wakeline.core.errors import RunError
-from wakeline.core.units import MINUTE
+from wakeline.core.units import MINUTE, SECOND
 from wakeline.plugin.testing.feeds import KEYS, FeedPeer, FeedSuite, row
 
 # ruff: noqa: F811
@@ -188,6 +188,40 @@ def test_the_last_good_poll_outlasts_failures_and_restarts(polls, begin, clock):
     times = [each.parameters["from"][11:] for each in requests]
     assert times == ["11:59:50Z", "11:59:50Z", "12:00:50Z", "12:00:50Z"]
     assert requests[0].parameters["s"] == "1768478390"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["prompt", "next", "late"]),
+        ({"overlap": "0 s"}, ["prompt", "next"]),
+        ({"time": "none"}, ["prompt", "next"]),
+    ],
+)
+def test_a_row_that_is_listed_late_comes_and_none_twice(polls, begin, clock, options, expected):
+    # By track, the second of its row and the one at which that is listed.
+    fixes = {"old": (-5, -5), "prompt": (10, 10), "next": (30, 30), "late": (15, 70)}
+
+    def answer(request):
+        since, now = int(request.query) - NOON // SECOND, (clock[0] - NOON) // SECOND
+        return rows(
+            *(track for track, (at, listed) in fixes.items() if since <= at and listed <= now)
+        )
+
+    begin(answer, path="/?{last_poll:epoch_s}", keys=KEYS | options)
+    found = []
+    for _ in range(8):
+        polls.begin(polls.feed)
+        found += polls.poll()
+        clock[0] += 20 * SECOND
+    assert found == expected
+
+
+def test_a_time_that_was_saved_with_no_overlap_repeats_nothing(polls, begin, clock):
+    requests = begin(rows(), path="/?{last_poll:epoch_s}")
+    polls.inbox.put([], cursor={"last_poll": NOON - MINUTE})
+    polls.poll()
+    assert int(requests[0].query) * SECOND == NOON - MINUTE
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,11 @@ class LogInbox(Inbox):
     def cursor(self) -> JsonValue:
         return self._writer.cursor
 
+    @property
+    def drops_repeats(self) -> bool:
+        schema = self._writer.decoder.schema
+        return schema is None or bool(schema.keys.time)
+
     def offer(self, message: bytes, key: str | None, answer: Answer) -> None:
         loop, messages = asyncio.get_running_loop(), [message]
         if loop not in self._offers:

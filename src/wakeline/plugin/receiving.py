@@ -59,6 +59,11 @@ class Inbox(ABC):
     def cursor(self) -> JsonValue:
         """The last cursor that a `put` saved; None for a new analytic."""
 
+    @property
+    def drops_repeats(self) -> bool:
+        """Whether a `reply` may repeat the one before: not once rows have shown to have no time."""
+        return False
+
     @abstractmethod
     def put(
         self,

@@ -45,7 +45,7 @@ class PollFeed(PollOptions):
 
     def for_sampling(self) -> Self:
         # Nothing has happened since a moment ago.
-        return self.model_copy(update={"overlap": max(self.overlap, _SAMPLED)})
+        return self.model_copy(update={"overlap": max(self.overlap or 0, _SAMPLED)})
 
     @contextmanager
     def session(self, inbox: Inbox) -> Iterator[Ask]:
@@ -54,6 +54,6 @@ class PollFeed(PollOptions):
 
         with (
             WebClient(self.timeout) as web,
-            closing(Poller(self, web, inbox.stop)) as poller,
+            closing(Poller(self, web, inbox)) as poller,
         ):
             yield poller.ask

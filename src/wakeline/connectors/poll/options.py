@@ -151,8 +151,9 @@ class PollOptions(PolledFeed):
     weather_alerts: bool = False
     """Whether the reply is the US weather service's list of alerts. Its messages then become one
     fence for each event, with the outlines of its zones."""
-    overlap: Duration = quantity("0 s")
-    """Moves `{last_poll}` back this far, for a server that lists rows late or whose clock lags."""
+    overlap: Duration | None = None
+    """Moves `{last_poll}` back this far, for a server that lists rows late or whose clock lags. By
+    default 1 min or ten times `every`, whichever is less, and none for rows with no time."""
     max_size: ByteSize = Field(default=quantity("64 MiB"), gt=0)
     """A poll whose pages come to more than this fails."""
 

@@ -11,7 +11,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from threading import Event
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -31,8 +30,10 @@ from wakeline.core.errors import ChoiceError
 from wakeline.formats.decoders import decode
 from wakeline.formats.decoders.payload import IS_SAMPLING
 from wakeline.formats.records import NUMBER
-from wakeline.plugin import InputOptions, RunError, WakelineError
+from wakeline.plugin import MINUTE, NEVER, Inbox, InputOptions, RunError, WakelineError
 
+# The default `overlap` is the shorter of these, which bounds how much a reply grows by it.
+_OVERLAP, _OVERLAP_POLLS = MINUTE, 10
 _CURSOR_REFUSALS = (400, 404, 410, 422)
 _TRANSIENT = (408, 429, 502, 503, 504)
 _IF_EXPIRED = (
@@ -71,8 +72,8 @@ class _Pass:
 
 
 class Poller:
-    def __init__(self, feed: PollOptions, web: WebClient, stop: Event) -> None:
-        self._feed, self._stop = feed, stop
+    def __init__(self, feed: PollOptions, web: WebClient, inbox: Inbox) -> None:
+        self._feed, self._inbox = feed, inbox
         self._authenticator = Authenticator(feed, web)
         self._alerts = WeatherAlerts(self._beside_alerts)
         # Asks only for a change since the last reply. A failure ends this object, and it with it.
@@ -84,8 +85,10 @@ class Poller:
     def ask(self, cursor: JsonValue) -> PollResult:
         feed, began = self._feed, wall_time()
         saved: dict[str, Any] = cursor if isinstance(cursor, dict) else {}
-        request = self._request({name: max(saved[name] - feed.overlap, 0) for name in feed.times})
-        news: dict[str, Any] = {"last_poll": began} if feed.uses_last_poll else {}
+        times = self._times(saved)
+        request, news = self._request(times), dict[str, Any]()
+        if feed.uses_last_poll:
+            news = {"last_poll": began, "since": times["last_poll"]}
         if feed.paging and feed.may_resume:
             pages, news["paging"] = self._follow_cursor(feed.paging, request, saved.get("paging"))
         else:
@@ -108,6 +111,15 @@ class Poller:
         # A page with no body ends numbered pages. Where a link promised one, it is missing.
         is_cut = not filled or (filled != pages and not (feed.paging and feed.paging.is_numbered))
         return PollResult(messages, cursor, None if is_cut else "snapshot")
+
+    def _times(self, saved: dict[str, Any]) -> dict[str, int]:
+        feed = self._feed
+        times = {name: max(saved[name] - (feed.overlap or 0), 0) for name in feed.times}
+        if feed.uses_last_poll and feed.overlap is None and self._inbox.drops_repeats:
+            back = times["last_poll"] - min(_OVERLAP, _OVERLAP_POLLS * feed.every)
+            # Rows from before the previous reply's start would not be known for repeats.
+            times["last_poll"] = min(max(back, saved.get("since", NEVER)), times["last_poll"])
+        return times
 
     def _request(self, times: dict[str, int]) -> WebRequest:
         feed, text = self._feed, self._feed.body_text
@@ -210,7 +222,7 @@ class Poller:
 
     def _page(self, request: WebRequest, room: int) -> _ReplyPage:
         feed = self._feed
-        if feed.paging and self._stop.is_set():
+        if feed.paging and self._inbox.stop.is_set():
             raise RunError("The feed stopped within a poll.")
         try:
             reply, body = self._authenticator.send(request, room)
