@@ -105,7 +105,15 @@ class MockKafka(Kafka):
         library.rd_kafka_conf_set(settings, b"log_level", b"0", None, 0)
         self._owner = ctypes.c_void_p(library.rd_kafka_new(0, settings, None, 0))
         self._cluster = ctypes.c_void_p(library.rd_kafka_mock_cluster_new(self._owner, 1))
+        self.set_controller(1)
         super().__init__(self._control("cluster_bootstraps").decode())
+
+    def set_controller(self, broker):
+        self._control("set_controller_id", broker)
+
+    def delete(self, topic):
+        assert self._control("topic_delete", topic.encode()) == 0
+        self._producer = None
 
     def create(self, topic, partitions):
         assert self._control("topic_create", topic.encode(), partitions, 1) == 0

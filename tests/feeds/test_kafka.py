@@ -190,6 +190,37 @@ def test_an_offset_beyond_the_end_is_said(topic, run, caplog):
     assert "offset 50 is gone" in caplog.text
 
 
+@pytest.mark.parametrize("is_stopped", [True, False])
+def test_a_topic_that_is_made_again_is_read_from_its_beginning(mock_topic, run, is_stopped):
+    connect(run, mock_topic.feed())
+    mock_topic.send(messages("a", "b"))
+    run.until_track("b")
+    if is_stopped:
+        run.close()
+    mock_topic.cluster.delete(mock_topic.name)
+    mock_topic.cluster.create(mock_topic.name, 1)
+    mock_topic.send(messages("c", "d", "e"))
+    if is_stopped:
+        connect(run, mock_topic.feed())
+    run.until(lambda: run.tracks[-3:] == ["c", "d", "e"])
+    # A running feed may fetch by its old offset before it next asks for the id.
+    assert "".join(run.tracks) in (["abcde"] if is_stopped else ["abcde", "abecde"])
+    eventually(lambda: ("rows_dropped", True) in run.alarms)
+
+
+def test_offsets_that_were_saved_with_no_id_hold(mock_topic, run):
+    mock_topic.cluster.set_controller(-1)
+    connect(run, mock_topic.feed())
+    mock_topic.send(messages("a"))
+    run.until_track("a")
+    assert run.inbox.cursor["topic_ids"] == {}
+    mock_topic.cluster.set_controller(1)
+    connect(run, mock_topic.feed())
+    mock_topic.send(messages("b"))
+    assert run.until_track("b") == ["a", "b"]
+    assert list(run.inbox.cursor["topic_ids"]) == [mock_topic.name]
+
+
 def test_a_missing_topic_is_said_and_then_read_whole(mock_topic, run, caplog):
     mock_topic.send(messages("first"))
     mock_topic.cluster.hide(mock_topic.name, KafkaError.UNKNOWN_TOPIC_OR_PART)

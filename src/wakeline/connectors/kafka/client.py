@@ -3,6 +3,7 @@
 - The reader assigns itself every partition, and never joins its group. A rebalance would hand some
   tracks to a process that lacks their state, and after a crash the dead member would hold them up.
 - Offsets are saved in one commit with their rows. The group is told only afterwards.
+- A topic's id is saved with its offsets, which mean nothing in a later topic of the same name.
 - librdkafka retries for ever in silence, and tells the cause only to a callback. So every wait here
   has a deadline, after which the cluster counts as down.
 """
@@ -26,6 +27,7 @@ from confluent_kafka import (
     KafkaException,
     Message,
     Producer,
+    TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
@@ -64,6 +66,9 @@ Partition = tuple[str, int]
 # A request for metadata cannot be interrupted, so a stop may wait this long.
 _METADATA_S = 2.0
 _ADMIN_POLL_S = 0.05
+
+# What a broker from before Kafka 2.8 gives for a topic's id.
+_NO_ID = "A" * 22
 
 _MOST_MESSAGES = 20_000
 _POLL_S = 0.1
@@ -209,15 +214,26 @@ class KafkaAdmin:
         self._client = clients.make(AdminClient, {}, _NO_NEW_TOPICS)
         # Known once a topic has been asked for.
         self.id: str | None = None
+        self.has_controller = False
 
     def partitions(self, topic: str) -> list[Partition]:
         """None at all if there is no such topic."""
         metadata = self._metadata(topic)
         self.id = metadata.cluster_id
+        self.has_controller = metadata.controller_id in metadata.brokers
         found = metadata.topics[topic]
         if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise RunError(f"Cannot read the topic '{topic}': {cause(found.error)}.")
         return [(topic, number) for number in sorted(found.partitions)]
+
+    def topic_ids(self, topics: list[str]) -> dict[str, str]:
+        """Of those that have one. librdkafka asks only the controller for them."""
+        replies = self._client.describe_topics(
+            TopicCollection(topics), request_timeout=self._timeout
+        )
+        found = self._results(replies, "the topics' ids")
+        ids = {topic: str(each.topic_id or _NO_ID) for topic, each in found.items()}
+        return {topic: each for topic, each in ids.items() if each != _NO_ID}
 
     def beginnings(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
@@ -274,6 +290,7 @@ class _KafkaCursor(BaseModel):
     cluster: str | None = None
     # By topic and partition, the offset of the next message.
     offsets: dict[str, dict[int, int]] = {}
+    topic_ids: dict[str, str] = {}
 
 
 class KafkaReader:
@@ -295,7 +312,7 @@ class KafkaReader:
         self._cursor = _KafkaCursor.model_validate(inbox.cursor or {})
         self._group = group or f"wakeline-{inbox.identity}"
         self._assigned: list[Partition] = []
-        self._has_warned_of_group = False
+        self._has_warned_of_group, self._may_have_ids = False, True
         self._clients = _KafkaClients(options)
         self._admin = KafkaAdmin(self._clients, self._timeout, inbox.stop)
         own = {"group.id": self._group, "on_commit": self._on_commit}
@@ -342,6 +359,7 @@ class KafkaReader:
         """See that every partition can be read, and take up new ones. Gives their ends."""
         topics = {topic: self._admin.partitions(topic) for topic in self._topics}
         self._check_same_cluster()
+        self._check_same_topics([topic for topic, of_topic in topics.items() if of_topic])
         partitions = [each for of_topic in topics.values() for each in of_topic]
         # Only a partition's leader can answer this.
         ends = self._admin.ends(partitions)
@@ -370,6 +388,39 @@ class KafkaReader:
                 hint="Run with --fresh to start again, or with --state to keep both.",
             )
         self._cursor.cluster = self._admin.id
+
+    def _check_same_topics(self, topics: list[str]) -> None:
+        """One that was deleted and made again is read from its beginning."""
+        saved, ids = self._cursor.topic_ids, self._topic_ids(topics)
+        if ids.items() <= saved.items():
+            return
+        remade = [topic for topic in ids if saved.get(topic, ids[topic]) != ids[topic]]
+        for topic in remade:
+            self._cursor.offsets[topic] = {}
+            self._inbox.lost(
+                f"The topic '{topic}' was deleted and made again. Any messages of the old one that "
+                "were unread are lost. The new one is read from its beginning."
+            )
+        saved |= ids
+        is_reading_old = bool(remade and self._assigned)
+        if is_reading_old:
+            self._assigned = []
+        self._put(Unpacked())
+        if is_reading_old:
+            # A new consumer holds nothing that it fetched by the old offsets.
+            raise RunError(f"The topic '{remade[0]}' was made again.")
+
+    def _topic_ids(self, topics: list[str]) -> dict[str, str]:
+        """A cluster that has never given an id need not answer."""
+        if not topics:
+            return {}
+        if not self._cursor.topic_ids.keys().isdisjoint(topics):
+            return self._admin.topic_ids(topics)
+        if self._may_have_ids and self._admin.has_controller:
+            with suppress(RunError):
+                return self._admin.topic_ids(topics)
+            self._may_have_ids = False
+        return {}
 
     def _starts(self, new: list[Partition], ends: dict[Partition, int]) -> dict[Partition, int]:
         starts = self._admin.beginnings(new)
@@ -406,6 +457,7 @@ class KafkaReader:
     def _recover(self, partition: Partition) -> None:
         """Go on in a partition that no longer has the next offset, and say what that cost."""
         topic, number = partition
+        self._check_same_topics([topic])
         wanted = self._cursor.offsets[topic][number]
         first = self._admin.beginnings([partition])[partition]
         if wanted < first:
