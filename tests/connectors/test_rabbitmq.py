@@ -149,6 +149,25 @@ def test_a_full_log_acknowledges_nothing_and_keeps_the_connection(queued, run):
     assert run.until_track(2499) == ["a", *map(str, range(2500))]
 
 
+@pytest.mark.parametrize("kind", [STREAM, QUORUM, None])
+def test_what_is_sent_while_it_is_stopped_before_its_first_message(queued, run, kind):
+    sender = queued(kind)
+    if kind == STREAM:
+        sender.send([message("old")])
+        # AMQP tells time in whole seconds.
+        second = int(time.time())
+        eventually(lambda: time.time() > second + 1)
+    for _ in range(2):
+        connect(run, sender.feed())
+        run.close()
+    sender.send([message("a")])
+    connect(run, sender.feed())
+    run.until_track("a")
+    connect(run, sender.feed())
+    sender.send([message("b")])
+    assert run.until_track("b") == ["a", "b"]
+
+
 def test_an_offset_header_does_not_make_a_queue_a_stream(queued, run):
     sender = queued()
     connect(run, sender.feed())

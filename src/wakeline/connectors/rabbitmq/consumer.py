@@ -11,13 +11,16 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from wakeline.connectors.rabbitmq.connection import POLL_S, Connection, RefusedError
 from wakeline.connectors.rabbitmq.options import RabbitmqOptions
+from wakeline.core.clock import wall_time
 from wakeline.core.errors import DiskFullError
+from wakeline.core.units import to_datetime
 from wakeline.plugin import SECOND, Inbox, Message, RunError
 from wakeline.plugin.receiving import OverloadedError
 
@@ -57,6 +60,8 @@ class _RabbitmqCursor(BaseModel):
     unsettled: list[str] = []
     # Of a stream, which keeps no place for its readers: the next message to read.
     offset: int | None = None
+    # When reading began, until a message comes. Only that tells an offset, or that it is no stream.
+    since: int | None = None
 
 
 class Consumer:
@@ -80,6 +85,8 @@ class Consumer:
         self._expected = Counter(self._cursor.unsettled)
         # And of what this one has taken since its last acknowledgement arrived.
         self._taken: list[str] = []
+        # Where to begin, should the queue be a stream. None for its end.
+        self._place: int | datetime | None = None
 
     def run(self) -> None:
         connection, inbox = self._connection, self._inbox
@@ -142,7 +149,17 @@ class Consumer:
         for exchange, key in set(self._cursor.bindings).difference(self._bindings):
             connection.ask(connection.channel.queue_unbind, self._queue, exchange, key)
         self._cursor.queue, self._cursor.bindings = self._queue, self._bindings
+        self._note_place()
         self._put([])
+
+    def _note_place(self) -> None:
+        cursor = self._cursor
+        if cursor.offset:
+            self._place = cursor.offset
+        elif cursor.since:
+            self._place = to_datetime(cursor.since)
+        elif not self._own_expiry_ms:
+            cursor.since = wall_time()
 
     def _status(self) -> Any:
         return self._connection.ask(self._connection.channel.queue_declare, self._queue, True)
@@ -167,15 +184,15 @@ class Consumer:
                 connection.open_channel()
 
     def _subscribe(self, *, exclusive: bool = True) -> None:
-        connection, offset = self._connection, self._cursor.offset
+        connection, place = self._connection, self._place
         connection.channel.add_on_cancel_callback(self._on_cancel)
         connection.ask(connection.channel.basic_qos, prefetch_count=_WINDOW)
         try:
-            self._consume(exclusive=exclusive, arguments={_OFFSET: offset} if offset else None)
+            self._consume(exclusive=exclusive, arguments={_OFFSET: place} if place else None)
         except RefusedError as error:
-            if offset and _OFFSET in error.message:
+            if place and _OFFSET in error.message:
                 # It is no stream. A shovel may have brought the header from one.
-                self._cursor.offset = None
+                self._place = self._cursor.offset = self._cursor.since = None
             elif exclusive and "exclusive use" in error.message:
                 # A queue with a single active consumer keeps others out by itself.
                 exclusive = False
@@ -245,6 +262,7 @@ class Consumer:
                     Message(body, {name: delivery.routing_key or None}) if name else body
                 )
         offset = (delivery.properties.headers or {}).get(_OFFSET)
+        self._cursor.since = None
         if isinstance(offset, int):
             self._cursor.offset = offset + 1
         if messages:
