@@ -102,6 +102,10 @@ CurrentCaller = Annotated[Caller, Depends(_caller)]
 class Rule:
     role: Rank
     is_audited: bool = True
+    takes_metrics_token: bool = False
+
+    def admits(self, caller: Caller) -> bool:
+        return caller.has(self.role) or (self.takes_metrics_token and caller.is_for_metrics)
 
     async def __call__(self) -> None:
         """FastAPI takes nothing but a callable for a dependency."""
@@ -111,12 +115,12 @@ class Rule:
 CLOSED = Rule("admin")
 
 
-def needs(role: Rank, *, is_audited: bool = True) -> Any:
+def needs(role: Rank, *, is_audited: bool = True, takes_metrics_token: bool = False) -> Any:
     """For the `dependencies` of a route or router. A route's own counts before its router's.
 
     Any request but a GET goes into the audit log. One that changes nothing may say otherwise.
     """
-    return Depends(Rule(role, is_audited))
+    return Depends(Rule(role, is_audited, takes_metrics_token))
 
 
 def public(endpoint: T) -> T:

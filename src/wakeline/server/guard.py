@@ -43,7 +43,7 @@ class Guard:
         action, rule = self._match(scope, method)
         caller = connection.state.caller = people.identify(token) or ANYONE
         MAY_REDIRECT.set(caller.has("admin"))
-        app = self._app if caller.has(rule.role) else refusal(connection, _denial(caller, rule))
+        app = self._app if rule.admits(caller) else refusal(connection, _denial(caller, rule))
         is_reading = method in ("GET", "HEAD", "OPTIONS", "WEBSOCKET")
         if caller not in (ANYONE, MAIN):
             objection = partial(_objection, people, token, caller)
@@ -78,8 +78,11 @@ def _methods(route: RouteContext) -> set[str] | None:
 def _denial(caller: Caller, rule: Rule) -> HTTPException:
     if caller is ANYONE:
         return unauthorised()
+    if caller.is_for_metrics:
+        return HTTPException(403, "This token can only read /metrics.")
     if caller.role == "reader":
-        return HTTPException(403, "A read token can only read layers.")
+        hint = " Issue one for metrics." if rule.takes_metrics_token else ""
+        return HTTPException(403, f"A read token can only read layers.{hint}")
     return HTTPException(403, f"This needs the role {rule.role}, and yours is {caller.role}.")
 
 

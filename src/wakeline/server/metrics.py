@@ -10,7 +10,7 @@ from wakeline.server.access import CurrentWorkspace, layer_infos, needs
 from wakeline.workspace.status import ItemStatus
 from wakeline.workspace.workspace import Workspace
 
-router = APIRouter(tags=["status"], dependencies=[needs("viewer")])
+router = APIRouter(tags=["status"], dependencies=[needs("viewer", takes_metrics_token=True)])
 
 # A name that ends in _total is a counter.
 _HELP = {

@@ -24,13 +24,15 @@ FORMAT_VERSION = 2
 
 
 class ReadToken(Report):
-    """A token that can only read layers."""
+    """A token that can only read layers, or only `/metrics`."""
 
     id: str
     label: str
     issued: datetime
     layers: tuple[str, ...] | None = None
     """The only layers that it reads. Null for all."""
+    metrics: bool = False
+    """Whether it reads `/metrics`."""
     expires: datetime | None = None
 
 
@@ -65,7 +67,7 @@ class Secrets:
         if not found or (found.expires and found.expires <= datetime.now(UTC)):
             return None
         name = f"token: {found.label or found.id}"
-        return Caller(name, "reader", "read_token", found.expires, found.layers)
+        return Caller(name, "reader", "read_token", found.expires, found.layers, found.metrics)
 
     def variables(self) -> dict[str, str]:
         """By their whole names, which start with PREFIX."""
@@ -88,12 +90,21 @@ class Secrets:
         request_id: str | None = None,
         layers: tuple[str, ...] | None = None,
         expires: datetime | None = None,
+        *,
+        metrics: bool = False,
     ) -> tuple[ReadToken, str]:
         """A repeated request gets the same token, or after a restart one that replaces it."""
         request_id = request_id or secrets.token_hex(24)
         token = hmac.digest(self._seed, digest(request_id), "sha256")[:24].hex()
         token_id, now = digest(request_id)[:6].hex(), datetime.now(UTC)
-        issued = ReadToken(id=token_id, label=label, issued=now, layers=layers, expires=expires)
+        issued = ReadToken(
+            id=token_id,
+            label=label,
+            issued=now,
+            layers=() if metrics else layers,
+            metrics=metrics,
+            expires=expires,
+        )
         with self._lock:
             self._save(read_tokens={**self._tokens_but(issued.id), digest(token).hex(): issued})
         return issued, token

@@ -83,6 +83,7 @@ def callers(team, monkeypatch):
         "an admin who signed out": (left, "anyone"),
         "a read token": (team.reader(), "reader"),
         "a scoped token": (scoped, "reader"),
+        "a token for metrics": (team.reader(metrics=True), "reader"),
         **{role: (team.a(role), role) for role in ROLES},
         "the main token": (team.client(team.main.headers["Authorization"][7:]), "admin"),
     }
@@ -106,6 +107,7 @@ def test_every_route_lets_in_just_those_who_may(team, callers):
     for method, path in walked:
         for name, (client, rank) in callers.items():
             may = RANKS.index(rank) >= RANKS.index(needed(method, path))
+            may |= (name, path) == ("a token for metrics", "/metrics")
             if path.startswith("/ingest"):
                 may = name in ("a feed's token", "the main token")
             if is_let_in(team, client, method, path) != may:
@@ -166,6 +168,17 @@ def test_a_scope_holds_in_catalogs_and_in_links(team):
     linked = team.client(offer["token"])
     paths = "/ogc/collections/vans", "/ogc/collections/other", "/api/layers"
     assert [linked.get(each).status_code for each in paths] == [200, 404, 401]
+
+
+def test_a_token_for_metrics_reads_no_layer(team):
+    prometheus = team.reader(metrics=True)
+    assert 'wakeline_layer_rows{layer="vans"} 3' in prometheus.get("/metrics").text
+    for path in ("/api/layers", "/rest/services", "/ogc/collections"):
+        assert "vans" not in prometheus.get(path).text
+    for path in ("/api/layers/vans/rows", "/ogc/collections/vans/items"):
+        assert prometheus.get(path).status_code == 404
+    both = team.main.post("/api/tokens", json={"metrics": True, "layers": ["vans"]})
+    assert "one for each" in refusal(both)["message"]
 
 
 def test_no_link_shows_a_sessions_token(team):

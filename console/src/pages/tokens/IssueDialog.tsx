@@ -28,14 +28,16 @@ export function IssueDialog({ layer, onIssued, onClose }: Props) {
   const [label, setLabel] = useState("");
   const [chosen, setChosen] = useState(layer ? [layer] : []);
   const [readsAll, setReadsAll] = useState(false);
+  const [metrics, setMetrics] = useState(false);
   const [span, setSpan] = useState("90 d");
   // So that trying again makes no second token.
   const [request_id] = useState(randomId);
   const layers = useQuery({ queryKey: ["layers"], queryFn: () => reply(api.GET("/api/layers")) });
   const issuing = useMutation({
     async mutationFn() {
-      if (!readsAll && !chosen.length) throw new Error("Tick the layers that it may read.");
-      const body = { label, request_id, layers: readsAll ? null : chosen, expires: span || null };
+      const scope = readsAll || metrics ? null : chosen;
+      if (scope?.length === 0) throw new Error("Tick the layers that it may read.");
+      const body = { label, request_id, layers: scope, metrics, expires: span || null };
       const token = await reply(api.POST("/api/tokens", { body }));
       issued.set(token.id, token);
       await refreshTokens();
@@ -64,11 +66,19 @@ export function IssueDialog({ layer, onIssued, onClose }: Props) {
       />
       <fieldset className="scope">
         <legend className="field-label">It may read</legend>
-        <label className="check">
-          <input type="checkbox" checked={readsAll} onChange={() => setReadsAll(!readsAll)} />
-          Every layer, also those that are made later
-        </label>
-        {!readsAll && (
+        {!layer && (
+          <label className="check">
+            <input type="checkbox" checked={metrics} onChange={() => setMetrics(!metrics)} />
+            Only the metrics, for Prometheus
+          </label>
+        )}
+        {!metrics && (
+          <label className="check">
+            <input type="checkbox" checked={readsAll} onChange={() => setReadsAll(!readsAll)} />
+            Every layer, also those that are made later
+          </label>
+        )}
+        {!(readsAll || metrics) && (
           <Loaded query={layers}>
             {(all) =>
               all.map(({ name }) => (

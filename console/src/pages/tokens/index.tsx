@@ -57,7 +57,9 @@ export default function TokensPage() {
       cell: (token) => (
         <>
           <strong>{nameOf(token)}</strong>
-          <p className="muted small">Reads {token.layers?.join(", ") ?? "every layer"}</p>
+          <p className="muted small">
+            Reads {token.metrics ? "/metrics" : (token.layers?.join(", ") ?? "every layer")}
+          </p>
         </>
       ),
     },
@@ -77,7 +79,7 @@ export default function TokensPage() {
   return (
     <Page
       title="Tokens"
-      summary="With a read token, ArcGIS, QGIS or a script can read layers, and do nothing else."
+      summary="With a read token, ArcGIS, QGIS or a script can read layers, or Prometheus the metrics. It can do nothing else."
       actions={
         <Button variant="primary" icon={Plus} onClick={() => setIssuing(true)}>
           Issue a read token
@@ -100,7 +102,11 @@ export default function TokensPage() {
         <Dialog title={`The token for ${nameOf(shown)}`} onClose={() => show(undefined)}>
           <CopyField
             label="Token"
-            help="Copy it now: the server keeps no copy. A layer's page puts it into addresses for ArcGIS and QGIS."
+            help={`Copy it now: the server keeps no copy. ${
+              shown.metrics
+                ? "Prometheus sends it to /metrics as a bearer token."
+                : "A layer's page puts it into addresses for ArcGIS and QGIS."
+            }`}
             text={shown.token}
             action="Copy the token"
           />
@@ -117,7 +123,11 @@ export default function TokensPage() {
           onConfirm={() => revoking.mutate(doomed.id)}
           onClose={() => setDoomed(undefined)}
         >
-          <p>Maps whose addresses carry it stop working at once.</p>
+          <p>
+            {doomed.metrics
+              ? "Prometheus is refused at once."
+              : "Maps whose addresses carry it stop working at once."}
+          </p>
         </Confirm>
       )}
     </Page>

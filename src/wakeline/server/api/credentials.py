@@ -2,10 +2,10 @@
 
 import re
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import APIRouter, HTTPException, Path
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from wakeline.core.clock import wall_time
 from wakeline.core.units import parse_duration, to_datetime, to_instant
@@ -64,8 +64,16 @@ class NewToken(RequestBody):
     """Random. A request that is repeated with it makes no second token."""
     layers: tuple[LayerName, ...] | None = Field(default=None, min_length=1, max_length=1_000)
     """The only layers that it reads. By default all."""
+    metrics: bool = False
+    """Whether it is for Prometheus. It then reads `/metrics`, and no layer."""
     expires: Annotated[UtcTime, BeforeValidator(_from_now), AfterValidator(_ahead)] | None = None
     """A time, or how long it lasts, such as `30 d`. By default for ever."""
+
+    @model_validator(mode="after")
+    def _reads_one_kind(self) -> Self:
+        if self.metrics and self.layers:
+            raise ValueError("A token is for 'metrics' or for 'layers'. Issue one for each.")
+        return self
 
 
 class IssuedToken(ReadToken):
@@ -101,10 +109,10 @@ def list_tokens(workspace: CurrentWorkspace) -> list[ReadToken]:
 def issue_token(
     workspace: CurrentWorkspace, change: CurrentChange, asked: NewToken | None = None
 ) -> IssuedToken:
-    """A token that can only read layers."""
+    """A token that can only read layers, or only `/metrics`."""
     asked = asked or NewToken()
     issued, token = workspace.secrets.issue(
-        asked.label, asked.request_id, asked.layers, asked.expires
+        asked.label, asked.request_id, asked.layers, asked.expires, metrics=asked.metrics
     )
     change.note(None, issued, target=f"tokens/{issued.id}")
     return IssuedToken(**dict(issued), token=token)

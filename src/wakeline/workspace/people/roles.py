@@ -20,6 +20,8 @@ class Caller:
     expires: datetime | None = None
     # The only layers that it may read, if it has a scope.
     layers: tuple[str, ...] | None = None
+    # Whether it is a read token for `/metrics`, in place of layers.
+    is_for_metrics: bool = False
 
     def has(self, role: Rank) -> bool:
         """Or one above it."""
