@@ -242,6 +242,35 @@ def test_a_table_of_history_is_not_taken_for_one_of_latest_rows(db):
         db.send(make_rows([2]), keep="latest")
 
 
+@pytest.mark.parametrize("before", [{"keep": "latest"}, {"keep": "latest", "key": "n"}])
+def test_an_edit_of_the_key_leaves_no_row_under_an_old_one(db, before):
+    db.send(make_results([0], None, "a"), make_results([1], None, "b"), **before)
+    kept, after = db.notes, {"keep": "latest", "key": "note"}
+    with pytest.raises(RunError, match="'keep: latest, key: note' would never replace"):
+        db.send(make_results([2], None, "c"), **after)
+    assert db.notes == kept
+    db("TRUNCATE t")
+    db.send(make_results([2], None, "c"), **after)
+    db.send(make_results([1], "retracted", "b"), **after)
+    assert db.notes == [(2, "c")]
+
+
+def test_an_edit_that_is_refused_and_put_back_costs_nothing(db):
+    db.send(make_results([0, 1]), keep="latest")
+    with pytest.raises(RunError, match="rows of 'keep: latest'"):
+        db.send(retracted(1), keep="latest", key="note")
+    db.send(retracted(1), keep="latest", key="vehicle")
+    assert db.notes == [(0, "fine")]
+
+
+def test_a_table_of_history_is_not_taken_for_one_of_what_is_open(db):
+    db.send(make_results([0]))
+    schema = SCHEMA.with_columns({EPISODE: pl.String(), ENDS: pl.Boolean()})
+    opened = make_results([1]).with_columns(**{EPISODE: pl.lit("1"), ENDS: False})
+    with pytest.raises(RunError, match="rows of 'keep: all'"):
+        db.send(opened, schema=schema, keep="open")
+
+
 def test_the_owner_is_told_what_keep_needs(db):
     db.make(*TABLES["keyed"])
     with pytest.raises(RunError, match="may not add them") as refusal:

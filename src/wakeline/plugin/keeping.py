@@ -47,6 +47,12 @@ class Keeping:
         return self.keep == "latest" and not self.key
 
     @property
+    def setting(self) -> str:
+        """What its keys are made by. Those of another setting mean something else."""
+        is_own = self.key and self.key != tuple(self.schema.keys.track)
+        return f"keep: {self.keep}" + (f", key: {', '.join(self.key)}" if is_own else "")
+
+    @property
     def has_event_times(self) -> bool:
         return TIE in self.schema.columns or self._has_event_field
 

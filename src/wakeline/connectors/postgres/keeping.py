@@ -9,13 +9,21 @@ from psycopg import errors, sql
 
 from wakeline.connectors.postgres.connection import Connection
 from wakeline.connectors.postgres.tables import PostgresTable, add_indexed_columns, listed
-from wakeline.plugin import HIDDEN, NEVER, REVISION, ConfigError
+from wakeline.plugin import HIDDEN, NEVER, RESULT, REVISION, ConfigError
 from wakeline.plugin.events import TIE
 from wakeline.plugin.keeping import DATED, ENDED, KEY, SENDER, Keeping
 from wakeline.store.layers import latest
 from wakeline.store.layers.columns import PLACED, UP_TO
 
-STORED_COLUMNS = {KEY: "text", DATED: "int8", TIE: "int8", PLACED: "int8", SENDER: "text"}
+_KEPT_BY = f"{HIDDEN}kept_by"  # the setting that made the row's key
+STORED_COLUMNS = {
+    KEY: "text",
+    DATED: "int8",
+    TIE: "int8",
+    PLACED: "int8",
+    SENDER: "text",
+    _KEPT_BY: "text",
+}
 _IS_SETTLED = f"{HIDDEN}is_settled"
 _STAGED = {**STORED_COLUMNS, UP_TO: "int8", ENDED: "bool", _IS_SETTLED: "bool"}
 
@@ -40,6 +48,12 @@ _ADOPT = f"""
 _HAS_TWINS = f"""
     SELECT FROM {{table}} WHERE {KEY} IS NULL AND ({{fields}}) IS NOT NULL
     GROUP BY {{fields}} HAVING count(*) > 1 LIMIT 1"""
+# Only `keep: all` fills RESULT, which a table need not have. Keys find such a row only by adoption.
+_OTHER_SETTING = f"""
+    SELECT coalesce({_KEPT_BY}, 'keep: all') FROM {{table}} t
+    WHERE {_KEPT_BY} != {{setting}}
+       OR {KEY} IS NULL AND NOT {{adopts}} AND to_jsonb(t.*) ->> '{RESULT}' IS NOT NULL
+    LIMIT 1"""
 
 
 class KeptRows:
@@ -47,6 +61,7 @@ class KeptRows:
 
     def __init__(self, connection: Connection, table: PostgresTable, keeping: Keeping) -> None:
         self._connection, self._keys = connection, keeping.schema.keys
+        self._setting = keeping.setting
         self._table = table.with_columns(STORED_COLUMNS)
         try:
             add_indexed_columns(connection, table, STORED_COLUMNS, is_sparse=False)
@@ -62,6 +77,14 @@ class KeptRows:
         fields = self._keys.track if keeping.is_by_track else keeping.key
         known = [table.columns[field][0] for field in fields if field in table.columns]
         self._key_columns = [*map(sql.Identifier, known)] if len(known) == len(fields) else []
+        other = sql.SQL(_OTHER_SETTING).format(
+            table=table.identifier, setting=self._setting, adopts=bool(self._key_columns)
+        )
+        if found := connection.execute(other).fetchone():
+            raise ConfigError(
+                f"The table has rows of '{found[0]}', which '{self._setting}' would never replace.",
+                hint="Empty it, write to another, or put the setting back.",
+            )
         twins = sql.SQL(_HAS_TWINS).format(
             table=table.identifier, fields=listed(*self._key_columns)
         )
@@ -78,6 +101,7 @@ class KeptRows:
         rows = rows.with_columns(
             *(pl.lit(None).alias(name) for name in (PLACED, SENDER) if name not in rows),
             latest.HAS_ENDED,
+            pl.lit(self._setting).alias(_KEPT_BY),
             pl.col(REVISION).is_not_null().alias(_IS_SETTLED),
         )
         connection, table = self._connection, self._table

@@ -196,9 +196,11 @@ class PostgresAppender(Appender):
         if rows.is_empty():
             return
         try:
-            settled = self._settling.of(rows) if self._settling else nullcontext(rows)
-            with explained(), settled as changes:
-                reasons = self._commit(*self._connected(), rows, changes)
+            with explained():
+                # First, so that an edit which the table refuses costs no earlier rows.
+                session = self._connected()
+                with self._settling.of(rows) if self._settling else nullcontext(rows) as changes:
+                    reasons = self._commit(*session, rows, changes)
         except (ConfigError, RunError) as error:
             self.close()
             # A missing right is mended in the database, while the rows wait.

@@ -104,10 +104,10 @@ class EarlierRows:
             with folders.explained(self.folder):
                 yield
         except DamagedFileError as error:
-            self._drop()
+            self.drop()
             raise RunError(f"{error.message} The keys' earlier rows were dropped.") from None
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         self._manifest.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -121,7 +121,7 @@ class EarlierRows:
         wider = dict(before.columns)
         for name, kind in kinds.items():
             if (common := common_type([wider.get(name, kind), kind])) is None:
-                self._drop()
+                self.drop()
                 self._make_room(rows)
                 return
             wider[name] = common
