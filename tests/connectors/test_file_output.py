@@ -1,6 +1,7 @@
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -57,6 +58,34 @@ def test_the_next_run_clears_up_after_a_killed_one(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
     write(path, ROWS)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_shapefile_never_has_parts_of_two_runs(tmp_path, monkeypatch):
+    def parts():
+        return {file.name: file.read_bytes() for file in tmp_path.glob("a.*")}
+
+    def replace(file, target):
+        seen.append(parts())
+        if len(seen) == failing:
+            raise PermissionError(13, "In use")
+        return move(file, target)
+
+    path = write(tmp_path / "a.shp", placed({"old": [1, 2]}))
+    (tmp_path / "a.qix").write_text("an index")
+    old, move = parts(), Path.replace
+    monkeypatch.setattr(Path, "replace", replace)
+    for failing in (1, 4, 8, 11):  # noqa: B007
+        seen = []
+        with pytest.raises(RunError, match="In use"):
+            write(path, placed({"new": [3]}))
+        assert parts() == old
+        assert all(each == old for each in seen if "a.shp" in each)
+    seen, failing = [], None
+    write(path, placed({"new": [3]}))
+    # Each is what a kill would have left.
+    assert [each for each in seen if "a.shp" in each] == [old]
+    assert parts().keys() == old.keys() - {"a.qix"}
+    assert b"new" in parts()["a.dbf"]
 
 
 def test_a_run_leaves_another_that_still_writes_alone(tmp_path):

@@ -49,6 +49,21 @@ def test_what_is_written_is_read_back(store, name):
     assert load(path, storage).select("n", "name", X).rows() == [(1, "a", 1), (2, "é", 2)]
 
 
+def test_a_shapefile_that_is_half_replaced_does_not_open(store, monkeypatch):
+    def upload(bucket, file, key):
+        if key.endswith(".shx"):
+            raise RunError("The store went away.")
+        send(bucket, file, key)
+
+    root, storage = store
+    path, send = write(f"{root}/half/a.shp", placed(ROWS), storage=storage), Bucket.upload
+    monkeypatch.setattr(Bucket, "upload", upload)
+    with pytest.raises(RunError, match="went away"):
+        write(path, placed(ROWS.reverse()), storage=storage)
+    with pytest.raises((ConfigError, RunError), match=r"a\.shp"):
+        load(path, storage)
+
+
 def test_a_file_of_several_parts(store):
     root, storage = store
     rows = pl.DataFrame({"v": np.random.default_rng(0).random(1_500_000)})

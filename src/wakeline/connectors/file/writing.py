@@ -1,6 +1,7 @@
 """Writing one file, so that a killed run never leaves it wrong.
 
-A batch run writes into a hidden folder, and then replaces the previous file whole.
+A batch run writes into a hidden folder, and then replaces the previous file whole. A Shapefile is
+several files, so its `.shp` leaves first and arrives last: none opens with parts of both.
 
 A live run appends. Its mark is the file's length, with a checksum of the last bytes to tell a file
 that was replaced. When a batch comes again, the file's end shows how much of it is there already,
@@ -15,7 +16,7 @@ import tempfile
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,7 +28,7 @@ from wakeline.connectors.local_files import (
     StagingFolder,
     replacing,
     side_names,
-    sides_first,
+    without_side_files,
     writing,
 )
 from wakeline.connectors.object_store import Bucket, StorageOptions
@@ -78,12 +79,12 @@ class _StagedWriter(Writer):
             self._encoder.finish()
 
     def publish(self) -> None:
-        files = sides_first(self._staging.folder.iterdir())
-        names = {file.name for file in files}
-        # A Shapefile's old index would point at the wrong rows.
-        stale = {side for name in names for side in side_names(name)} - names
+        files = {file.name: file for file in sorted(self._staging.folder.iterdir())}
         with writing(self._location):
-            self._replace(files, stale)
+            for name in without_side_files(list(files)):
+                sides = [files[side] for side in sorted(side_names(name)) if side in files]
+                # A Shapefile's old index would point at the wrong rows.
+                self._replace(files[name], sides, side_names(name) - files.keys())
         self.discard()
 
     def discard(self) -> None:
@@ -92,7 +93,7 @@ class _StagedWriter(Writer):
         self._staging.remove()
 
     @abstractmethod
-    def _replace(self, files: list[Path], stale: set[str]) -> None: ...
+    def _replace(self, main: Path, sides: list[Path], stale: set[str]) -> None: ...
 
 
 class _LocalWriter(_StagedWriter):
@@ -117,11 +118,19 @@ class _LocalWriter(_StagedWriter):
                 with suppress(OSError):  # There may be no previous file.
                     shutil.copymode(self._folder / file.name, file)
 
-    def _replace(self, files: list[Path], stale: set[str]) -> None:
-        for file in files:
-            file.replace(self._folder / file.name)
-        for name in stale:
-            (self._folder / name).unlink(missing_ok=True)
+    def _replace(self, main: Path, sides: list[Path], stale: set[str]) -> None:
+        with ExitStack() as undo:
+            if sides:
+                aside = Path(tempfile.mkdtemp(dir=self._staging.folder))
+                for name in (main.name, *(side.name for side in sides), *stale):
+                    if (old := self._folder / name).is_file():
+                        undo.callback(old.replace(aside / name).replace, old)
+                sync_folder(self._folder)
+                for side in sides:
+                    undo.callback(side.replace(self._folder / side.name).unlink)
+                sync_folder(self._folder)
+            main.replace(self._folder / main.name)
+            undo.pop_all()
         sync_folder(self._folder)
 
 
@@ -132,13 +141,13 @@ class _BucketWriter(_StagedWriter):
         self._bucket = bucket
         super().__init__(location, Path(tempfile.gettempdir(), bucket.file_name), new_encoder)
 
-    def _replace(self, files: list[Path], stale: set[str]) -> None:
-        for file in files:
-            self._bucket.upload(file, self._bucket.beside(file.name))
-        for name in stale:
-            # The new file is in place, and a key that may write need not be allowed to delete.
+    def _replace(self, main: Path, sides: list[Path], stale: set[str]) -> None:
+        for name in (main.name, *stale) if sides else ():
+            # A key that may write need not be allowed to delete.
             with suppress(RunError):
                 self._bucket.delete(self._bucket.beside(name))
+        for file in (*sides, main):
+            self._bucket.upload(file, self._bucket.beside(file.name))
 
 
 class FileAppender(Appender):
