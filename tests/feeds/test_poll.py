@@ -154,6 +154,55 @@ def test_a_reply_that_is_not_whole_ends_no_fence(polls, begin, reply):
     assert polls.ended == ["a", "b"]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_fence_that_slips_between_two_pages_does_not_end(polls, begin, restarts):
+    def answer(request):
+        first = int(request.parameters["offset"])
+        # The first poll reads three pages twice. This is between two pages of the next.
+        if len(asked) == 7:
+            listed.remove("a")
+        asked.append(first)
+        return fences(*listed[first : first + 2])
+
+    listed, asked = list("abcde"), []
+    begin(answer, keys={"id": "id"}, snapshot=True, paging={"by": "offset", "size": 2})
+    for count in (1, 1) if restarts else (2,):
+        polls.poll(count)
+    assert polls.ended == []
+    polls.poll()
+    assert polls.ended == ["a"]
+
+
+def lines(kind, ids):
+    """With no stated length."""
+    found = json.loads(fences(*ids))
+    csv = ["id,wkt", *(f'{each["id"]},"{each["wkt"]}"' for each in found)]
+    body = "".join(f"{line}\n" for line in (csv if kind == "csv" else map(json.dumps, found)))
+    return 200, {"Content-Length": None}, body.encode()
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("readings", "polled", "ended"),
+    [
+        ("abcd", 2, []),
+        ("a abc", 2, []),
+        ("bc b", 2, ["a"]),
+        ("bc 429", 2, []),
+        ("bc 429 bc", 3, ["a"]),
+        ("a 429 abc", 3, []),
+    ],
+)
+def test_only_what_two_readings_of_lines_lack_has_ended(
+    polls, begin, kind, readings, polled, ended
+):
+    given = ["abc", "abc", *readings.split()]
+    replies = [(429, {}, b"") if each == "429" else lines(kind, each) for each in given]
+    requests = begin(*replies, keys={"id": "id"}, snapshot=True)
+    polls.poll(polled)
+    assert (polls.ended, len(requests)) == (ended, len(given))
+
+
 @pytest.mark.parametrize(
     ("headers", "asked"),
     [

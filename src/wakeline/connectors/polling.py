@@ -44,8 +44,8 @@ class PollResult:
 
     messages: Sequence[bytes] = ()
     cursor: JsonValue = None
-    # None where it is no whole reply, and so says nothing of the rows that it lacks.
-    reply: Literal["rows", "snapshot"] | None = None
+    # See `Inbox.put`. None where it is not to be compared with other replies.
+    reply: Literal["rows", "snapshot", "part"] | None = None
 
 
 # Polls once, going on from a cursor.

@@ -69,7 +69,7 @@ class Put:
     messages: Sequence[bytes]
     cursor: JsonValue = None
     key: str | None = None
-    reply: Literal["rows", "snapshot"] | None = None
+    reply: Literal["rows", "snapshot", "part"] | None = None
     deliveries: Mapping[int, str] | None = None
     refusals: Sequence[tuple[bytes, str]] = ()
     ended: Sequence[str] = ()
@@ -142,7 +142,7 @@ class LogInbox(Inbox):
         *,
         cursor: JsonValue = None,
         key: str | None = None,
-        reply: Literal["rows", "snapshot"] | None = None,
+        reply: Literal["rows", "snapshot", "part"] | None = None,
         wait: bool = True,
         refusals: Sequence[tuple[bytes, str]] = (),
         ended: Sequence[str] = (),
@@ -320,7 +320,8 @@ class LogWriter:
             rejects, reply_rejects = replies.new_rejects(rejects, reply_rejects)
         if schema and rows is not None:
             if first.reply:
-                unread = replies.unread(every_reject, rejects) if batch.is_whole else None
+                is_whole = batch.is_whole and first.reply != "part"
+                unread = replies.unread(every_reject, rejects) if is_whole else None
                 changes = replies.compare(
                     rows, reply, schema, received, unread, is_snapshot=first.reply == "snapshot"
                 )

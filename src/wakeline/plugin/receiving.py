@@ -71,7 +71,7 @@ class Inbox(ABC):
         *,
         cursor: JsonValue = None,
         key: str | None = None,
-        reply: Literal["rows", "snapshot"] | None = None,
+        reply: Literal["rows", "snapshot", "part"] | None = None,
         wait: bool = True,
         refusals: Sequence[tuple[bytes, str]] = (),
         ended: Sequence[str] = (),
@@ -81,8 +81,9 @@ class Inbox(ABC):
         What cannot be decoded is kept as rejected. A `key` that was seen before adds nothing.
         With `reply`, the messages are the pages of one complete poll: a row with its own time
         that the previous reply also had is dropped, and in a `snapshot` an id that is left out
-        has ended. While the log or the disk is full it waits, and raises OverloadedError if
-        stopped; without `wait` it raises OverloadedError or DiskFullError at once.
+        has ended. A `part` may lack rows, and says nothing of those. While the log or the disk is
+        full it waits, and raises OverloadedError if stopped; without `wait` it raises
+        OverloadedError or DiskFullError at once.
 
         The same commit takes `refusals`, which are messages that the feed itself cannot read, each
         with the reason, and `ended`, the ids that the sender has deleted after these messages.

@@ -5,9 +5,13 @@ and the next poll starts at its first page. A change feed's last cursor is kept 
 
 Either may end with an empty page that has no cursor. Such a server is read both ways, from its
 start and from the cursor that got that page, until it shows which kind it is.
+
+A snapshot may lack a row by accident: one slips between two pages, or lines of no stated length are
+cut. There, only what two readings in a row lack has ended.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,6 +19,7 @@ from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import httpx
+import polars as pl
 from pydantic import JsonValue
 
 from wakeline.connectors.download import TooLargeError
@@ -30,7 +35,7 @@ from wakeline.core.errors import ChoiceError
 from wakeline.formats.decoders import decode
 from wakeline.formats.decoders.payload import IS_SAMPLING
 from wakeline.formats.records import NUMBER
-from wakeline.plugin import MINUTE, NEVER, Inbox, InputOptions, RunError, WakelineError
+from wakeline.plugin import MINUTE, NEVER, Inbox, RunError, WakelineError
 
 # The default `overlap` is the shorter of these, which bounds how much a reply grows by it.
 _OVERLAP, _OVERLAP_POLLS = MINUTE, 10
@@ -41,6 +46,7 @@ _IF_EXPIRED = (
     "which starts again without it."
 )
 
+_TWO_JSON_LINES = re.compile(rb"\}\s*\{")
 _BODY_TYPES = {"{": "application/json", "[": "application/json", "<": "application/xml"}
 
 
@@ -52,6 +58,10 @@ class _ReplyPage:
     body: bytes
     # Its records, readable or not.
     count: int = 0
+    # Of a snapshot, a hash of each record's id.
+    ids: pl.Series = field(default_factory=lambda: pl.Series(dtype=pl.UInt64))
+    # Whether it would look whole if it were cut at a line's end.
+    may_be_cut: bool = False
 
 
 @dataclass
@@ -78,6 +88,9 @@ class Poller:
         self._alerts = WeatherAlerts(self._beside_alerts)
         # Asks only for a change since the last reply. A failure ends this object, and it with it.
         self._conditions: dict[str, str] = {}
+        # The ids of the last snapshot, and a later reading that still waits for its second.
+        self._ids: pl.Series | None = None
+        self._unconfirmed: list[_ReplyPage] = []
 
     def close(self) -> None:
         self._alerts.close()
@@ -93,6 +106,8 @@ class Poller:
             pages, news["paging"] = self._follow_cursor(feed.paging, request, saved.get("paging"))
         else:
             pages = self._pages(request)
+        if feed.snapshot and not feed.weather_alerts:
+            pages = self._confirmed(pages, request)
         if feed.weather_alerts and pages[0].body.strip():
             with self._explained():
                 fences, news["alerts"] = self._alerts.fences(pages[0].body, saved.get("alerts"))
@@ -101,16 +116,48 @@ class Poller:
         # "Not modified" speaks of one address, and of none of the pages or zones behind it.
         is_one_of_many = feed.paging or feed.weather_alerts
         is_same_each_time = request.method == "GET" and not (is_one_of_many or feed.uses_last_poll)
-        if is_same_each_time and pages[0].reply.status_code != httpx.codes.NOT_MODIFIED:
-            self._conditions = _conditions(pages[0].reply.headers)
+        if is_same_each_time and pages[-1].reply.status_code != httpx.codes.NOT_MODIFIED:
+            self._conditions = {} if self._unconfirmed else _conditions(pages[-1].reply.headers)
 
-        filled = [page for page in pages if page.body.strip()]
-        messages = [page.body for page in filled]
-        if not feed.snapshot:
+        messages = [page.body for page in pages if page.body.strip()]
+        if not (feed.snapshot and messages):
             return PollResult(messages, cursor, "rows" if messages else None)
-        # A page with no body ends numbered pages. Where a link promised one, it is missing.
-        is_cut = not filled or (filled != pages and not (feed.paging and feed.paging.is_numbered))
-        return PollResult(messages, cursor, None if is_cut else "snapshot")
+        is_part = self._unconfirmed or self._lacks_a_page(pages)
+        return PollResult(messages, cursor, "part" if is_part else "snapshot")
+
+    def _lacks_a_page(self, pages: Sequence[_ReplyPage]) -> bool:
+        """A page with no body ends numbered pages. Where a link promised one, it is missing."""
+        paging = self._feed.paging
+        is_enough = any if paging and paging.is_numbered else all
+        return not is_enough(page.body.strip() for page in pages)
+
+    def _confirmed(self, pages: list[_ReplyPage], request: WebRequest) -> list[_ReplyPage]:
+        """A snapshot's pages, with those of another reading that have ids which they lack."""
+        is_in_doubt = len(pages) > 1 or pages[0].may_be_cut
+        earlier, self._unconfirmed = self._unconfirmed, []
+        if self._lacks_a_page(pages):
+            # It ends nothing, but brings fences that a later one may end.
+            self._ids = None if _ids_of(pages).len() else self._ids
+            return pages
+        if is_in_doubt and (self._ids is None or _has_more(self._ids, _ids_of(pages))):
+            if not earlier:
+                earlier, pages = pages, self._read_again(request)
+            if not pages:
+                # As with a server that allows one reading a poll. The next poll is the second.
+                self._unconfirmed, self._ids = earlier, None
+                return earlier
+            ids = _ids_of(pages)
+            pages = [*(page for page in earlier if _has_more(page.ids, ids)), *pages]
+        self._ids = _ids_of(pages)
+        return pages
+
+    def _read_again(self, request: WebRequest) -> list[_ReplyPage]:
+        """None at all unless they are whole."""
+        try:
+            pages = self._pages(request)
+        except RunError:
+            return []
+        return [] if self._lacks_a_page(pages) else pages
 
     def _times(self, saved: dict[str, Any]) -> dict[str, int]:
         feed = self._feed
@@ -252,7 +299,7 @@ class Poller:
 
 
 def _examined(
-    reply: httpx.Response, body: bytes, options: InputOptions, *, strict: bool
+    reply: httpx.Response, body: bytes, options: PollOptions, *, strict: bool
 ) -> _ReplyPage:
     """Raises for a page that is not data. If `strict`, so is one with none of the key fields."""
     if not body.strip():
@@ -271,7 +318,24 @@ def _examined(
         raise RunError("It is text in no known format.")
     if lacking and records.frame.height and strict:
         raise RunError(f"Its records have no '{lacking[0]}'.")
-    return _ReplyPage(reply, body, records.frame.height + unreadable.height)
+    page = _ReplyPage(reply, body, records.frame.height + unreadable.height)
+    if not options.snapshot:
+        return page
+    if "Content-Length" not in reply.headers:
+        is_lines = is_text or page.count == 1 or _TWO_JSON_LINES.search(body)
+        page = replace(page, may_be_cut=bool(is_lines))
+    if records.frame.is_empty():
+        return page
+    names = [name for name in records.frame.columns if options.name_of(name) in keys]
+    return replace(page, ids=records.frame[sorted(names)].hash_rows())
+
+
+def _ids_of(pages: Sequence[_ReplyPage]) -> pl.Series:
+    return pl.concat([page.ids for page in pages])
+
+
+def _has_more(ids: pl.Series, than: pl.Series) -> bool:
+    return not ids.is_in(than.implode()).all()
 
 
 def _first_request(paging: Paging, request: WebRequest) -> WebRequest:

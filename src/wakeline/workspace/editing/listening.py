@@ -41,7 +41,7 @@ class _SampleInbox(Inbox):
         *,
         cursor: JsonValue = None,
         key: str | None = None,
-        reply: Literal["rows", "snapshot"] | None = None,
+        reply: Literal["rows", "snapshot", "part"] | None = None,
         wait: bool = True,
         refusals: Sequence[tuple[bytes, str]] = (),
         ended: Sequence[str] = (),
