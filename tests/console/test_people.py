@@ -73,6 +73,12 @@ def test_an_admin_manages_people_and_reads_what_was_done(page, server):
     (issued,) = get(server, "tokens")
     assert (issued["layers"], issued["expires"]) == (None, None)
     press(page, "Done")
+    press(page, "Issue a read token")
+    setting(page, "Who is it for?").fill("Monitoring")
+    page.get_by_label("Only the metrics").check()
+    press(page, "Issue")
+    press(page, "Done")
+    expect(page.get_by_role("row", name="Monitoring")).to_contain_text("Reads /metrics")
 
     go(page, "Audit log")
     entries = page.get_by_role("list", name="Entries").get_by_role("listitem")
