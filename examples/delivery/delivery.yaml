@@ -1,6 +1,7 @@
 summary: >
   Follows each truck at its own stops, and tells a customer whose free waiting time has run out.
-  It keeps a table of visits, and one of who is on site now.
+  It keeps a table of visits, and one of who is on site now. Set MAIL_SERVER to an address
+  such as mailtos://user:password@example.com?from=dispatch@example.com.
 
 feeds:
   trucks:
@@ -39,7 +40,7 @@ outputs:
   message:
     type: notify
     from: overdue
-    to: "mailtos://dispatch:${SMTP_PASSWORD}@example.com?to={{ fence_email }}"
+    to: "${MAIL_SERVER}&to={{ fence_email }}"
     subject: "Order {{ fence_order }} is waiting"
     body: "Our truck has been at {{ fence_address }} for {{ fence_free }} minutes."
 

@@ -17,7 +17,7 @@ steps:
   once: {tool: deduplicate, remember: 1 h}
 
 outputs:
-  history: {type: file, path: positions.parquet, roll: 1 h}
+  history: {type: file, path: out/positions.parquet, roll: 1 h}
 
 tests:
   a position that comes again is dropped, even after a restart:
