@@ -18,7 +18,7 @@ import psutil
 from live_state import JOBS, running
 from measuring import measure, timed
 
-from wakeline.engine.cluster.actors import ActorCluster
+from wakeline.engine.cluster.actors import ActorCluster, Plugins
 from wakeline.engine.shards.hosts import Shards
 
 _ROWS_A_BATCH, _BATCHES, _SINGLE_ROWS = 50_000, 20, 100
@@ -61,7 +61,7 @@ def follow(tracks: int, state: str, address: str = "", *pids: str) -> str:
     with ExitStack() as stack:
         shards = None
         if address:
-            stack.callback((cluster := ActorCluster(address, (), ())).close)
+            stack.callback((cluster := ActorCluster(address, Plugins())).close)
             shards = Shards(cluster)
         began = time.perf_counter()
         live, fleet, _ = stack.enter_context(running(JOBS["all"], tracks, state, shards))

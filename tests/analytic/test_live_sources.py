@@ -13,9 +13,12 @@ from wakeline.analytic.config.definition import Definition
 from wakeline.analytic.planning import live_sources
 from wakeline.analytic.planning.live_sources import Refresher
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.planning.saved_editions import SavedEditions
 from wakeline.core.alarms import Alarms
+from wakeline.core.location import Location
 from wakeline.core.pairing import places_among
 from wakeline.core.units import NEVER
+from wakeline.store.state import StateStore
 from wakeline.workspace import fence_file
 from wakeline.workspace.errors import ConflictError
 
@@ -103,6 +106,37 @@ def test_edits_that_wait_for_a_backlog_count_in_turn(site):
         confirmed = site.edit(NEVER - 1, **{name: box(30)})
         eventually(lambda done=confirmed: site.refresher.next_edit() and done.is_set())
     assert [site.adopted(200), site.adopted(300)] == [["yard"], ["quay"]]
+
+
+def test_editions_that_a_backlog_has_yet_to_meet_outlast_a_restart(site):
+    for site.now, name in ((200, "yard"), (300, "quay")):
+        confirmed = site.edit(NEVER - 1, **{name: box(30)})
+        eventually(lambda done=confirmed: site.refresher.next_edit() and done.is_set())
+    with closing(StateStore(None)) as store:
+        SavedEditions(store).keep_only(site.refresher.editions)
+        for clock, due in ((150, [(200, "yard"), (300, "quay")]), (250, [(300, "quay")])):
+            again = Site(site.file.with_name("again.csv"))
+            again.now, plan = 400, again.plan
+            editions = SavedEditions(store).read(plan.tables)
+            again.refresher.go_back_to(editions, clock, plan.feed_schemas())
+            first = plan.tables["zones"].rows["name"].to_list()
+            assert first == (["gate", "depot", "port"] if clock < 200 else ["yard"])
+            for time, name in due:
+                assert (again.refresher.next_edit(), again.adopted(time)) == (time, [name])
+            # What the file has now counts from the restart.
+            assert again.adopted(400) == ["gate", "depot", "port"]
+
+
+def test_a_refresh_counts_only_for_the_rows_that_come_after_it(site):
+    for site.now, name in ((200, "yard"), (250, "yard"), (300, "quay")):
+        write(other := site.file.with_name("other.csv"), **{name: box(30)})
+        table = site.plan.definition.sources["zones"].model_copy(
+            update={"path": Location(str(other))}
+        )
+        site.refresher._take_in_turn("zones", site.plan.revised("zones", table.load(set())))
+    assert not site.refresher.load_edited(199)
+    assert site.adopted(200) == ["yard"]
+    assert (site.refresher.next_edit(), site.adopted(300)) == (300, ["quay"])
 
 
 def test_another_process_loads_a_large_file_just_the_same(site, monkeypatch, caplog):

@@ -1,8 +1,9 @@
 """On shards, some of which are lost, a live analytic gives what it gives in one process."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from random import Random
+from threading import Event
 
 import polars as pl
 import pytest
@@ -10,14 +11,18 @@ import pytest
 import wakeline
 from tests.scale.nearby import Nearby, use_shards
 from tests.scale.support import ACROSS_TRACKS, BY_TRACK, KEYS, STREETS, ZONES, fleet
+from tests.support import eventually
 from wakeline.analytic import testing
 from wakeline.analytic.config.definition import Definition
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.runner import Runner
+from wakeline.analytic.sinks import MemorySinks
 from wakeline.analytic.testing import ScriptedRun
 from wakeline.core.columns import RECEIVED, TIME
 from wakeline.core.errors import ConfigError
 from wakeline.core.units import SECOND, to_instant
 from wakeline.engine import checkpoint, inflow
+from wakeline.engine.shards.hosts import Shards
 from wakeline.engine.shards.runner import ShardedRunner
 from wakeline.plugin.testing.corrections import Trial
 from wakeline.plugin.testing.tools import (
@@ -31,6 +36,7 @@ from wakeline.plugin.testing.tools import (
     van,
     zones,
 )
+from wakeline.store.state import StateStore
 
 LIVE = "motion fenced gaps incidents entering before fewer smooth once later sorted served present"
 STEPS = {name: BY_TRACK[name] for name in LIVE.split()} | {
@@ -103,7 +109,8 @@ class Scripted:
     def __init__(self, steps, fences=None):
         self.run = ScriptedRun(self.plan(steps, fences), to_instant(START))
 
-    def plan(self, steps, fences=None):
+    @staticmethod
+    def plan(steps, fences=None):
         return Plan(
             Definition(
                 {
@@ -176,3 +183,35 @@ def test_rows_of_other_shards_show_that_a_feed_was_up_while_the_analytic_was_not
     assert sorted(column(live.restart(down_for=590).take(), "id", "gap_status")) == [
         (each, status) for each in "bcd" for status in ("Ended", "Started")
     ]
+
+
+def test_fences_that_change_while_there_is_no_worker_keep_their_time_through_a_restart(tmp_path):
+    file, store, clock = tmp_path / "zones.csv", StateStore(None), [to_instant(START)]
+    fences = {"type": "file", "path": file, "id": "name", "geometry": "shape"}
+
+    @contextmanager
+    def started(hosts):
+        plan = Scripted.plan({"visits": {"tool": "geofence", "with": "zones"}}, fences)
+        with Runner(MemorySinks(), store) as runner:
+            feeds, shards = testing._ScriptedFeeds(), Shards(Nearby(hosts))
+            live = runner.go_live(plan, feeds, clock=lambda: clock[0], cluster=shards)
+            live.start()
+            yield live, plan
+
+    file.write_text(f'name,shape\nold,"{SQUARE}"\n')
+    with started(1) as (live, _):
+        live.loop.step()
+        live.loop.save_clock()
+    clock[0] += 60 * SECOND
+    with started(0) as (live, _):
+        file.write_text(f'name,shape\nnew,"{NEIGHBOUR}"\n')
+        live.refresher.start()
+        live.refresher.note_edit("zones", edited := clock[0])
+        live.refresher.confirm((is_loaded := Event()).set)
+        eventually(lambda: live.refresher.next_edit() and is_loaded.is_set())
+        (stop := Event()).set()
+        live.work(stop)
+    clock[0] += 60 * SECOND
+    with closing(store), started(1) as (live, plan):
+        assert plan.tables["zones"].rows["name"].to_list() == ["old"]
+        assert live.refresher.next_edit() == edited

@@ -17,7 +17,7 @@ from wakeline.core.location import Location
 from wakeline.core.schema import Schema
 from wakeline.core.spill import SCRATCH, scratch_folder
 from wakeline.engine.batch import Emit
-from wakeline.engine.cluster.actors import ActorCluster
+from wakeline.engine.cluster.actors import ActorCluster, Plugins
 from wakeline.engine.cluster.tasks import ShuffleRun, recipe_of, write_outputs
 from wakeline.engine.cluster.workers import Workers
 from wakeline.engine.graph import Graph, stages_of, step_of
@@ -124,7 +124,7 @@ def shards_on(address: str, definition: Definition, stack: ExitStack) -> Shards:
     """For a live run. The scheduler need not be there yet."""
     _require_dask()
     modules = {type(tool).__module__ for tool in definition.steps.values()} - {"__main__"}
-    cluster = ActorCluster(address, _plugins_of(definition), sorted(modules))
+    cluster = ActorCluster(address, Plugins(_plugins_of(definition), sorted(modules)))
     stack.callback(cluster.close)
     return Shards(cluster)
 

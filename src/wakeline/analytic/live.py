@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from wakeline.analytic.pace import Pace
 from wakeline.analytic.planning.fence_ids import FenceIds
 from wakeline.analytic.planning.live_sources import Refresher
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.planning.saved_editions import SavedEditions
 from wakeline.analytic.sinks import Sinks
 from wakeline.core.alarms import Alarms, Troubles
 from wakeline.core.clock import until_beat, wall_time
@@ -28,6 +30,7 @@ from wakeline.engine.clock_steps import ClockKeeper, catch_up_with_clock
 from wakeline.engine.inflow import Inflow, Replays, Streams
 from wakeline.engine.live import STEP_TROUBLES, LiveLoop, Watcher
 from wakeline.engine.outcome import REJECTED, Outcome, require_good_rows
+from wakeline.engine.schema_drift import SchemaDrift
 from wakeline.engine.shards.hosts import CLUSTER_DOWN, CLUSTER_TROUBLES, Shards
 from wakeline.engine.sinks import ALARM_SCHEMA
 from wakeline.plugin.inputs import GeneratedFeed, Recording, Stream, Table
@@ -41,6 +44,7 @@ _POLL_S = 0.05
 _IDLE_S = 0.25
 # An analytic that is further behind has a backlog, and takes no rest.
 _BEHIND = SECOND
+_FAR_BEHIND = 3 * SECOND
 # Rows that come one by one share a step, which leaves the cores to their senders.
 _GATHER_S = 0.025
 _TASKS_EVERY_S = 1.0
@@ -104,12 +108,19 @@ class LiveRun:
 
         looked_at = {each.name for tool in definition.steps.values() for each in tool.references}
         plan.fence_ids = FenceIds(state, looked_at - definition.feeds.keys())
+        now = self._inflow.wall_time if self.is_real_time else None
+        self.refresher = Refresher(plan, alarms, self.wake.set, now)
+        self._editions = SavedEditions(state)
+        if self.is_real_time and not self._editions.is_empty:
+            self.refresher.go_back_to(
+                self._editions.read(plan.tables),
+                saved_clock(state).get("now", 0),
+                SchemaDrift(state.note("fields")).schemas(self._inflow.schemas),
+            )
         fixed_outputs = dict.fromkeys(for_alarms, ALARM_SCHEMA)
         self.loop = LiveLoop(plan.graph, self._inflow, sinks, state, fixed_outputs, watcher, shards)
         self.loop.add_sources(plan.flowing_sources, plan.load_rejects(), again=False)
         self._keep_fields()
-        now = self._inflow.wall_time if self.is_real_time else None
-        self.refresher = Refresher(plan, alarms, self.wake.set, now)
 
     def carry_on(self) -> None:
         """Before `start`: its feeds have been up since the last commit, so that was no downtime."""
@@ -178,6 +189,8 @@ class LiveRun:
             elif not (is_busy or stop.is_set()):
                 self.wake.wait(_POLL_S if must_wait else self._quiet_s(idle_s))
         self.stepping_since = None
+        with suppress(DiskFullError):
+            self._save_editions()
 
     def _gathering_s(self, wanted_s: float) -> float:
         """For how long to let rows gather, after a step that had some."""
@@ -251,13 +264,26 @@ class LiveRun:
         self._sinks.tend(self._resend)
         if self.loop.is_saved:
             self._adopt_sources()
+        self._save_editions()
+
+    def _save_editions(self) -> None:
+        """From when rows may have long to wait, until they have been caught up with."""
+        behind = self._inflow.wall_time() - self.loop.now if self.is_real_time else 0
+        may_matter = self.refresher.has_waiting or self.loop.waits_for_shards
+        is_needed = may_matter and behind > _FAR_BEHIND
+        is_needed |= not self._editions.is_empty and behind > _BEHIND
+        self._editions.keep_only(self.refresher.editions if is_needed else {})
 
     def _cluster_troubles(self) -> Troubles:
         """An outage, even one that an earlier run met, is over only once there are shards."""
         if not self.shards:
             return {}
-        down = None if self.shards.health else self._alarms.active.get(CLUSTER_DOWN)
-        return {**self.shards.troubles, **({CLUSTER_DOWN: down.cause} if down else {})}
+        troubles, down = self.shards.troubles, self._alarms.active.get(CLUSTER_DOWN)
+        if not down or self.shards.health:
+            return troubles
+        cause = troubles.get(CLUSTER_DOWN, down.cause)
+        self._alarms.explain(*CLUSTER_DOWN, cause)
+        return {**troubles, CLUSTER_DOWN: cause}
 
     def _resend(self, feed: str, records: list[str]) -> None:
         if subscription := self._feeds.subscriptions.get(feed):

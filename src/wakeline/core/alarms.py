@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Lock
 from typing import Literal
 
@@ -66,6 +66,14 @@ class Alarms:
                 alarm = Alarm(trouble, item, cause, since or wall_time())
                 self.active[trouble, item] = alarm
                 self._tell(alarm, True)
+
+    def explain(self, trouble: Trouble, item: str, cause: str) -> None:
+        """One that is on has another cause by now. Listeners hear of that with its end."""
+        with self._lock:
+            if (alarm := self.active.get((trouble, item))) and alarm.cause != cause:
+                self.active[trouble, item] = replace(alarm, cause=cause)
+                if self._is_logged:
+                    log.error("%s: %s", _title(alarm), cause)
 
     def end(self, trouble: Trouble, item: str) -> None:
         with self._lock:

@@ -31,7 +31,7 @@ from wakeline.plugin.tool import Tool
 SharedInputs = Mapping[Kind, Mapping[str, YamlFile | ConfigError]]
 
 _NAME = re.compile(r"\w[\w .-]*")
-_SCHEDULER = re.compile(r"(\w+://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}(/\S*)?")
+_SCHEDULER = re.compile(r"(?!https?:)(\w+://)?([\w.-]+|\[[\da-fA-F:.]+\]):(?P<port>\d{1,5})(/\S*)?")
 # What takes the place of an item whose secrets are not set, and the settings that it keeps.
 _OFFLINE_ITEMS = {
     "feeds": ("http", tuple(Feed.model_fields)),
@@ -201,7 +201,7 @@ class Definition:
         return tool
 
     def check_cluster(self, address: str, remedy: str) -> None:
-        if not _SCHEDULER.fullmatch(address):
+        if not ((found := _SCHEDULER.fullmatch(address)) and 0 < int(found["port"]) < 2**16):
             hint = "Write it as tcp://HOST:8786."
             raise ConfigError(f"'{address}' is not a scheduler's address.", hint=hint)
         if self.growing:

@@ -23,6 +23,7 @@ from threading import Event, Lock, Thread
 
 from wakeline.analytic.planning.loading_apart import load_apart
 from wakeline.analytic.planning.plan import Plan
+from wakeline.analytic.planning.saved_editions import Editions
 from wakeline.connectors.local_files import Stamps, is_one_of_several, stamps_at
 from wakeline.core.alarms import Alarms
 from wakeline.core.errors import WakelineError
@@ -50,6 +51,8 @@ _CLOSING_S = 2.0
 # A Shapefile or a geodatabase is uploaded part by part, and rows wait for the rest.
 _BETWEEN_PARTS_S = 1.0
 _ALL_PARTS_S = 10.0
+# Of one source that is refreshed, while the analytic is behind. Each takes memory.
+_MOST_WAITING = 50
 _BLANK_BYTES = 4096
 _OF_LINES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 
@@ -117,6 +120,9 @@ class Refresher:
         self._loaded: dict[str, Plan] = {}
         # Oldest first: those just heard of, and those that wait for their time.
         self._noted, self._edits = deque[_Edit](), deque[_Edit]()
+        # By source, from when the rows count that are in use, and those that are loaded.
+        self._since: dict[str, int] = {}
+        self._loaded_for: dict[str, int] = {}
         self._unconfirmed = deque[Callable[[], None]]()
         self._files = {
             name: _Files(location, stamps)
@@ -146,6 +152,39 @@ class Refresher:
         """Whether rows must wait, since a file may have changed and is not loaded yet."""
         overdue = (each.overdue_s for each in self._files.values())
         return bool(self._clock) and any(0 < each < _LONGEST_WAIT_S for each in overdue)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._edits or self._loaded_for)
+
+    @property
+    def editions(self) -> Editions:
+        """Of each source that can change: the one in use, and those that wait for their time."""
+        plan, sources = self._plan, self._plan.definition.sources
+        changing = (
+            n for n in sources if n in plan.tables and (n in self._files or sources[n].refresh)
+        )
+        found = {name: {self._since.get(name, 0): plan.tables[name]} for name in changing}
+        waiting = [(at, name, self._loaded.get(name)) for name, at in self._loaded_for.items()]
+        waiting += ((e.time, e.source, e.found) for e in self._edits.copy() if e.has_place.is_set())
+        for since, name, revised in waiting:
+            if name in found and isinstance(revised, Plan):
+                found[name][since] = revised.tables[name]
+        return found
+
+    def go_back_to(self, editions: Editions, now: int, feeds: Mapping[str, Schema]) -> None:
+        """Before the graph is built, with the clock where an earlier run left it."""
+        assert self._clock
+        for name, saved in editions.items():
+            since = max([min(saved), *(at for at in saved if at <= now)])
+            later = {min(at, self._clock()): each for at, each in saved.items() if at > since}
+            later[self._clock()] = self._plan.tables[name]
+            with suppress(WakelineError):
+                (revised := self._plan.revised(name, saved[since])).try_out(feeds)
+                self._plan.become(revised)
+                self._since[name] = since
+                for at, table in later.items():
+                    self._wait_for(at, name, self._plan.revised(name, table))
 
     def note_edit(self, name: str, time: int) -> None:
         """It counts once it is loaded, and from `time` at the latest."""
@@ -186,6 +225,8 @@ class Refresher:
             if not edit.has_place.wait(_LOOK_EVERY_S):
                 break
             self._take(name, edit.found or self._load_with_parts(name))
+            if name in self._loaded:
+                self._loaded_for[name] = edit.time
             self._edits.remove(edit)
         return bool(self._loaded)
 
@@ -194,7 +235,7 @@ class Refresher:
         Returns each as it was and as it is."""
         plan, adopted = self._plan, {}
         for name in list(self._loaded):
-            revised = self._loaded.pop(name)
+            revised, since = self._loaded.pop(name), self._loaded_for.pop(name, None)
             old, new = plan.tables[name], revised.tables[name]
             if _differ(old, new):
                 revised = revised if plan.can_become(revised) else plan.revised(name, new)
@@ -208,6 +249,7 @@ class Refresher:
                     continue
                 plan.become(revised)
                 adopted[name] = old, new
+                self._since[name] = self._since.get(name, 0) + 1 if since is None else since
             self._alarms.end("refresh_failed", name)
         return adopted
 
@@ -234,7 +276,7 @@ class Refresher:
         files = self._files.get(name)
         while not self._stop.wait(every_s):
             if files is None:
-                self._take(name, self._load(name))
+                self._take_in_turn(name, self._load(name))
             elif files.look() >= _STILL_S and ("refresh_failed", name) in self._alarms.active:
                 # Only a failure that was not the files' own can pass while they stay the same.
                 self._load_still(name)
@@ -270,11 +312,26 @@ class Refresher:
             if isinstance(found, Plan) and (cut := self._cut_off(name, found.tables[name], stamps)):
                 found = f"'{cut.name}' ends in the middle of a row."
             if isinstance(found, Plan) and noticed is not None:
-                self._place(edit := _Edit(noticed, name, found))
-                self._edits.append(edit)
-                self._wake()
+                self._wait_for(noticed, name, found)
             else:
                 self._take(name, found)
+
+    def _take_in_turn(self, name: str, found: Plan | str) -> None:
+        """Rows that still wait came before this refresh."""
+        waiting = [each.found for each in self._edits.copy() if each.source == name]
+        last = waiting[-1] if waiting else self._loaded.get(name, self._plan)
+        if not (self._clock and isinstance(found, Plan) and isinstance(last, Plan)):
+            self._take(name, found)
+        elif _differ(last.tables[name], found.tables[name]):
+            if len(waiting) < _MOST_WAITING:
+                self._wait_for(self._clock(), name, found)
+        elif not waiting:
+            self._take(name, found)
+
+    def _wait_for(self, time: int, name: str, revised: Plan) -> None:
+        self._place(edit := _Edit(time, name, revised))
+        self._edits.append(edit)
+        self._wake()
 
     def _queue(self, edit: _Edit) -> None:
         """It is loaded at once, since the next upload may replace it before its rows are due."""

@@ -15,7 +15,7 @@ from contextvars import copy_context
 from functools import partial
 from importlib import import_module
 from threading import Event, Thread
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -45,6 +45,13 @@ _LOST = (OSError, RuntimeError, CancelledError, RunError)
 _NOISY = ("distributed", "distributed.client", "tornado.application", "asyncio")
 
 
+class Plugins(NamedTuple):
+    """What a worker needs for an analytic's steps."""
+
+    packages: Collection[str] = ()
+    modules: Collection[str] = ()
+
+
 class ShardActor:
     """On a worker. Dask has one thread there for all actors, so each brings its own."""
 
@@ -71,15 +78,8 @@ def _do(job: bytes, shard: Shard) -> bytes:
 class ActorHost:
     """One actor, from when its worker is first seen until it is lost. It has a thread."""
 
-    def __init__(
-        self,
-        workers: Workers,
-        worker: tuple[str, str],
-        needs: tuple[Collection[str], Collection[str]],
-    ) -> None:
-        """`worker` is an address and a name, and `needs` are packages and modules."""
-        (self.address, self.name), (self._packages, self._modules) = worker, needs
-        self._workers = workers
+    def __init__(self, workers: Workers, address: str, name: str, plugins: Plugins) -> None:
+        self._workers, self.address, self.name, self._plugins = workers, address, name, plugins
         self.memory = 0
         self.refusal: str | None = None
         self._actor: Any = None
@@ -132,9 +132,9 @@ class ActorHost:
     def _attend(self) -> None:
         future = None
         try:
-            self.refusal = self._workers.refusal(self.address, self.name, self._packages)
+            self.refusal = self._workers.refusal(self.address, self.name, self._plugins.packages)
             if not self.refusal:
-                future = self._workers.start_actor(self.address, ShardActor, self._modules)
+                future = self._workers.start_actor(self.address, ShardActor, self._plugins.modules)
                 with self._workers.receiving():
                     actor = self._awaited(future)
                 self._keep_asking(actor)
@@ -161,9 +161,8 @@ class ActorHost:
 class ActorCluster:
     """Keeps an actor on every worker that is fit for one. A scheduler may come and go."""
 
-    def __init__(self, address: str, packages: Collection[str], modules: Collection[str]) -> None:
-        """The steps' plugins come in these packages and modules."""
-        self._address, self._needs = address, (packages, modules)
+    def __init__(self, address: str, plugins: Plugins) -> None:
+        self._address, self._plugins = address, plugins
         self._hosts: dict[str, ActorHost] = {}
         self._workers: Workers | None = None
         self._absent: WakelineError | None = no_scheduler(address)
@@ -237,7 +236,7 @@ class ActorCluster:
         going_on = {address: each for address, each in self._hosts.items() if not each.is_over}
         # Other threads read the old mapping meanwhile.
         self._hosts = {
-            address: going_on.get(address) or ActorHost(workers, (address, name), self._needs)
+            address: going_on.get(address) or ActorHost(workers, address, name, self._plugins)
             for address, name in names.items()
         }
 

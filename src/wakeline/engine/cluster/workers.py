@@ -43,9 +43,9 @@ class Workers:
             self._client = Client(address, loop, **options)
         except Exception as error:
             self._stop_loop()
-            if not isinstance(error, ValueError | TypeError):
+            if not (address.startswith(("tls:", "wss:")) and isinstance(error, TypeError)):
                 raise no_scheduler(address) from None
-            hint = "For tls://, name the certificates in Dask's own configuration."
+            hint = "Name the certificates in Dask's own configuration."
             raise ConfigError(f"Dask cannot use '{address}': {error}.", hint=hint) from None
 
     def names(self) -> dict[str, str]:

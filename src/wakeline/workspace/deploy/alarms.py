@@ -139,6 +139,8 @@ class AlarmMonitor:
                 self.alarms.end(*key)
         for key, cause in found.items():
             self.alarms.start(*key, active.get(key) or self._redact(cause), self._since.get(key))
+        if CLUSTER_DOWN in found:
+            self.alarms.explain(*CLUSTER_DOWN, self._redact(found[CLUSTER_DOWN]))
         if _DOWN in found.keys() - active.keys():
             log.error("[%s] analytic down: %s", self.deployment.name, self._redact(found[_DOWN]))
 
