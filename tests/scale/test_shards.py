@@ -22,6 +22,10 @@ from wakeline.core.columns import RECEIVED, TIME
 from wakeline.core.errors import ConfigError
 from wakeline.core.units import SECOND, to_instant
 from wakeline.engine import checkpoint, inflow
+from wakeline.engine.down_times import DownTimes
+from wakeline.engine.inflow import Streams
+from wakeline.engine.live import LiveLoop
+from wakeline.engine.shards import hosts
 from wakeline.engine.shards.hosts import Shards
 from wakeline.engine.shards.runner import ShardedRunner
 from wakeline.plugin.testing.corrections import Trial
@@ -215,3 +219,41 @@ def test_fences_that_change_while_there_is_no_worker_keep_their_time_through_a_r
     with closing(store), started(1) as (live, plan):
         assert plan.tables["zones"].rows["name"].to_list() == ["old"]
         assert live.refresher.next_edit() == edited
+
+
+def test_a_restart_takes_no_wait_for_workers_for_downtime(monkeypatch):
+    clock, steps = [to_instant(START)], {"gaps": {"tool": "detect_gaps", "after": "1 min"}}
+    monkeypatch.setattr(hosts, "SETTLING_S", 0)
+
+    @contextmanager
+    def started(cluster):
+        plan, sinks = Scripted.plan(steps), MemorySinks()
+        feed = testing._SentRows(plan.definition.feeds["vans"], {"track", "time"}, None)
+        down_times = DownTimes(lambda: False, lambda: clock[0])
+        fed = Streams({"vans": feed}, {"vans": None}, lambda: clock[0], store, {"vans": down_times})
+        with Runner(sinks, store) as runner:
+            runner._resume(plan, store)
+        loop = LiveLoop(plan.graph, fed, sinks, store, shards=Shards(cluster))
+
+        def pass_time(seconds):
+            for _ in range(seconds):
+                clock[0] += SECOND
+                down_times.look()
+                while loop.step():
+                    pass
+            return sinks.take("out")
+
+        yield feed, pass_time
+        loop.save_clock()
+
+    with closing(StateStore(None)) as store:
+        with started(cluster := Nearby(1)) as (feed, pass_time):
+            feed.send(as_sent([van(1)]))
+            pass_time(10)
+            cluster.hosts = []
+            assert pass_time(40).is_empty()
+        clock[0] += 600 * SECOND
+        with started(Nearby(2)) as (_, pass_time):
+            # It has been silent for some 50 s, and the stop does not count.
+            assert pass_time(8).is_empty()
+            assert pass_time(8)["gap_status"].to_list() == ["Started"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from threading import Lock
 
 from wakeline.core.clock import SMALL_STEP, wall_time
-from wakeline.core.units import SECOND
+from wakeline.core.units import NEVER, SECOND
 
 # With no look for this long, the process itself stood still, as on a suspended machine.
 _STANDSTILL = 3 * SECOND
@@ -21,6 +21,18 @@ class DownTimes:
     def carry_on(self) -> None:
         """Before the engine's first step: the feed is known to have been up since its last."""
         self._was_down, self._flips = False, deque()
+
+    @property
+    def up_until(self) -> int:
+        """How far beyond the engine's time it is known to have been up, if at all."""
+        with self._lock:
+            return -NEVER if self._was_down else self._flips[0] if self._flips else self._looked
+
+    def was_up_until(self, time: int) -> None:
+        """Before the engine's first step: what an earlier run had found."""
+        with self._lock:
+            self._flips.appendleft(min([time, self._looked, *self._flips]))
+            self._was_down = False
 
     def look(self) -> None:
         with self._lock:

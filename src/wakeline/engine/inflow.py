@@ -23,6 +23,8 @@ from wakeline.plugin.inputs import Stream, Table
 from wakeline.store.state import StateStore, cursor_note, saved_clock
 
 REPLAY_ROWS = 20_000
+# In the saved clock: for how long after it the analytic still ran, with all its feeds up.
+UP_FOR = "up for"
 
 
 class Inflow(ABC):
@@ -47,6 +49,11 @@ class Inflow(ABC):
     def down(self) -> list[str]:
         """The feeds on which nothing could arrive during the last `take`."""
         return []
+
+    @property
+    def up_until(self) -> int:
+        """All feeds have been up from the last `take` until then."""
+        return -NEVER
 
     @property
     def has_changes(self) -> bool:
@@ -178,6 +185,9 @@ class Streams(Inflow):
         self._down: list[str] = []
         self._has_taken = False
         self.take_up(store)
+        if up_for := saved_clock(store).get(UP_FOR):
+            for each in self._down_times.values():
+                each.was_up_until(self._now + up_for)
 
     def take_up(self, store: StateStore) -> None:
         self._early = {n: EarlyRows(n, self._max_future[n], store) for n in self._streams}
@@ -194,6 +204,11 @@ class Streams(Inflow):
     @property
     def down(self) -> list[str]:
         return self._down
+
+    @property
+    def up_until(self) -> int:
+        known = self._down_times
+        return min(known[name].up_until if name in known else -NEVER for name in self._streams)
 
     @property
     def has_changes(self) -> bool:

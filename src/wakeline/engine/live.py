@@ -33,7 +33,7 @@ from wakeline.engine.clock_steps import move_state
 from wakeline.engine.corrections.corrector import PAUSE, Corrector
 from wakeline.engine.fence_faults import FenceWatch
 from wakeline.engine.flow import Arrivals, Flow
-from wakeline.engine.inflow import Inflow
+from wakeline.engine.inflow import UP_FOR, Inflow
 from wakeline.engine.open_tables import OpenTables
 from wakeline.engine.outages import EVERY_FEED, Outages
 from wakeline.engine.outcome import REJECTED, REJECTED_SCHEMA, Counts, Outcome
@@ -41,7 +41,7 @@ from wakeline.engine.schema_drift import MakeGraph, SchemaDrift
 from wakeline.engine.shards.hosts import ShardLostError, Shards
 from wakeline.engine.timeline import BEGINNING, in_time_order
 from wakeline.plugin.inputs import Table
-from wakeline.store.state import StateStore, saved_clock
+from wakeline.store.state import CLOCK, StateStore, saved_clock
 from wakeline.store.too_late import TooLate
 
 # After a kill, the time since the last commit counts as downtime. This keeps that short.
@@ -118,9 +118,10 @@ class LiveLoop:
         clock = saved_clock(store)
         self.now: int = clock.get("now", BEGINNING)
         self._outages = Outages(clock)
-        # The analytic was down from its last commit until this time.
+        # The analytic was down from when it was last known to run until this time.
         self._resumed_at = inflow.wall_time() if clock else None
-        self._committed_at = BEGINNING
+        self._stopped_at = self.now + clock.get(UP_FOR, 0)
+        self._committed_at = self._waited_at = BEGINNING
         sent = store.note("sources")
         self._sent = {*sent} if isinstance(sent, list) else set()
         self._sources: dict[str, Table] = {}
@@ -272,7 +273,9 @@ class LiveLoop:
 
     def save_clock(self) -> None:
         """So that the time until now counts as silence."""
-        if self.now != BEGINNING and not self.waits_for_shards:
+        if self.waits_for_shards:
+            self._note_waiting()
+        elif self.now != BEGINNING:
             with self._minding_shards():
                 self._commit(self._uncommitted or Outcome())
 
@@ -314,6 +317,8 @@ class LiveLoop:
         self.waits_for_shards, batch = True, self._in_hand
         if not shards.can_move and self._flow.keyed_runners.keys() - self._flow.own_runners.keys():
             self._outlet.deliver(self.now)
+            if wall_time() - self._waited_at > _HEARTBEAT:
+                self._note_waiting()
             return False
         self._corrector, self._open_tables = Corrector(self._store), OpenTables(self._store)
         shards.move()
@@ -322,6 +327,12 @@ class LiveLoop:
         if batch:
             self._take(batch.arrivals, Outcome(rejects=[*batch.rejects]), at_once=batch.at_once)
         return True
+
+    def _note_waiting(self) -> None:
+        """The clock stands still meanwhile, and a restart would take all that for downtime."""
+        self._waited_at, clock = wall_time(), saved_clock(self._store)
+        if clock and (up_for := self._inflow.up_until - clock["now"]) > clock.get(UP_FOR, 0):
+            self._store.set_note(CLOCK, {**clock, UP_FOR: up_for})
 
     def _build(self, last: Checkpointer | None) -> None:
         before, self._schemas = self._schemas, self._inflow.schemas
@@ -369,7 +380,7 @@ class LiveLoop:
         """How far the clock may go in this step, and where it would be with no backlog."""
         until = wall = self._inflow.wall_time()
         if self._resumed_at is not None and self._inflow.is_real_time:
-            self._outages.add(EVERY_FEED, self.now, self._resumed_at)
+            self._outages.add(EVERY_FEED, self._stopped_at, self._resumed_at)
             self._resumed_at = None
         for holder in self._flow.holders.values():
             until = holder.horizon(until)
@@ -391,7 +402,7 @@ class LiveLoop:
             with store.database.transaction():  # 1 and 5
                 self._inflow.save(store)  # 2
                 clock = {"now": self.now, "rows": self._rows_taken, **self._outages.saved}
-                store.set_note("clock", clock)
+                store.set_note(CLOCK, clock)
                 if self._has_new_notes:
                     store.set_note("fields", self._drift.saved)
                     store.set_note("sources", list(self._sent))

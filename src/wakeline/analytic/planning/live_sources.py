@@ -165,8 +165,8 @@ class Refresher:
             n for n in sources if n in plan.tables and (n in self._files or sources[n].refresh)
         )
         found = {name: {self._since.get(name, 0): plan.tables[name]} for name in changing}
-        waiting = [(at, name, self._loaded.get(name)) for name, at in self._loaded_for.items()]
-        waiting += ((e.time, e.source, e.found) for e in self._edits.copy() if e.has_place.is_set())
+        waiting = [(e.time, e.source, e.found) for e in self._edits.copy() if e.has_place.is_set()]
+        waiting += ((at, name, self._loaded.get(name)) for name, at in self._loaded_for.items())
         for since, name, revised in waiting:
             if name in found and isinstance(revised, Plan):
                 found[name][since] = revised.tables[name]
