@@ -55,6 +55,7 @@ _LIST_COLUMNS = f"""
 _FIND_SCHEMA = """
     SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE c.oid = to_regclass(%s)"""
+_AMONG = "SELECT FROM pg_attribute WHERE attrelid = %s::regclass AND attname::text = ANY(%s)"
 _IS_INDEXED = """
     SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
     WHERE indrelid = to_regclass(%s) AND attname = %s AND indisvalid"""
@@ -340,9 +341,10 @@ def create_if_missing(connection: Connection, name: sql.Identifier, columns: str
 def add_indexed_columns(
     connection: Connection, table: PostgresTable, kinds: Mapping[str, str], *, is_sparse: bool
 ) -> None:
-    """Unless the first has its index already. If `is_sparse`, that leaves out nulls."""
+    """Unless it has them, and an index on the first. If `is_sparse`, that leaves out nulls."""
     first, name = next(iter(kinds)), table.identifier.as_string(connection)
-    if connection.execute(_IS_INDEXED, [name, first]).fetchone() is not None:
+    has_all = len(connection.execute(_AMONG, [name, [*kinds]]).fetchall()) == len(kinds)
+    if has_all and connection.execute(_IS_INDEXED, [name, first]).fetchone() is not None:
         return
     added = ", ".join(f"ADD IF NOT EXISTS {column} {kind}" for column, kind in kinds.items())
     connection.execute(sql.SQL("ALTER TABLE {} {}").format(table.identifier, sql.SQL(added)))
