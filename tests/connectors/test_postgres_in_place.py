@@ -263,6 +263,13 @@ def test_an_edit_that_is_refused_and_put_back_costs_nothing(db):
     assert db.notes == [(0, "fine")]
 
 
+def test_a_table_that_does_not_say_how_it_was_kept_goes_on(db):
+    db.send(make_results([0]), keep="latest")
+    db("ALTER TABLE t DROP _wl_kept_by")
+    db.send(make_results([1]), keep="latest")
+    assert db.notes == [(1, "fine")]
+
+
 def test_a_table_of_history_is_not_taken_for_one_of_what_is_open(db):
     db.send(make_results([0]))
     schema = SCHEMA.with_columns({EPISODE: pl.String(), ENDS: pl.Boolean()})

@@ -19,6 +19,10 @@ def check(path: Path) -> Iterator[str]:
     with reporting(definition):
         warn_of_broken_plugins()
         scripts_of(definition)
+        if definition.cluster:
+            from wakeline.analytic.cluster import require_dask
+
+            require_dask()
         plan = Plan(definition, is_glance=True)
         schemas = dict(plan.graph(plan.feed_schemas()).schemas)
         check_resumable(plan, state_folder(path, None))

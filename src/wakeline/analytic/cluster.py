@@ -51,7 +51,7 @@ class DaskCluster:
 
         `stack` clears it, once the workers have been let go.
         """
-        _require_dask()
+        require_dask()
         # Those that a worker writes, and the rows that wait for them.
         self.outputs = {name: each for name, each in outputs.items() if each.written_by_worker}
         self._schemas: dict[str, Schema] = {}
@@ -122,14 +122,14 @@ class DaskCluster:
 
 def shards_on(address: str, definition: Definition, stack: ExitStack) -> Shards:
     """For a live run. The scheduler need not be there yet."""
-    _require_dask()
+    require_dask()
     modules = {type(tool).__module__ for tool in definition.steps.values()} - {"__main__"}
     cluster = ActorCluster(address, Plugins(_plugins_of(definition), sorted(modules)))
     stack.callback(cluster.close)
     return Shards(cluster)
 
 
-def _require_dask() -> None:
+def require_dask() -> None:
     require("distributed", "cluster", "A cluster")
 
 

@@ -55,7 +55,7 @@ _LIST_COLUMNS = f"""
 _FIND_SCHEMA = """
     SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE c.oid = to_regclass(%s)"""
-_AMONG = "SELECT FROM pg_attribute WHERE attrelid = %s::regclass AND attname::text = ANY(%s)"
+_AMONG = "SELECT FROM pg_attribute WHERE attrelid = to_regclass(%s) AND attname = ANY(%s)"
 _IS_INDEXED = """
     SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
     WHERE indrelid = to_regclass(%s) AND attname = %s AND indisvalid"""
