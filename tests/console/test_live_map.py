@@ -61,8 +61,14 @@ def test_from_a_drawn_fence_to_an_alert_a_visit_and_its_playback(page, server):
     expect(incidents).to_contain_text(f"{START + timedelta(minutes=1):%H:%M:%S}")
 
     expect(page.get_by_text("1 track", exact=True)).to_be_visible()
-    click_at(page, 10.005, 50.005)
     track = page.get_by_role("region", name="Track")
+
+    def has_opened():
+        click_at(page, 10.005, 50.005)
+        return track.is_visible()
+
+    # Its event may be listed before its arrow has moved.
+    eventually(has_opened, "the track's panel", longest_pause=1)
     expect(track.get_by_role("definition").last).to_have_text(HTML)
     track.get_by_role("tab", name="Visits").click()
     expect(track.get_by_role("list", name="Visits")).to_contain_text("still inside")

@@ -203,11 +203,13 @@ def test_a_clock_that_was_wrong_from_the_start(tmp_path):
         assert not is_taken(0)
         # The rows bear the correction out, so it is not waited for.
         clock.set(0)
-        eventually(lambda: is_taken(0), "a row to be taken", patience=60)
+        eventually(lambda: is_taken(0), "a row to be taken", patience=60, longest_pause=0)
+        # These come while the analytic changes clocks.
+        assert all(is_taken(0) for _ in range(50))
 
     clock.set(DAY_S)
     with served(folder, env=clock.env) as server:
         eventually(lambda: "clock_stepped" in alarms(server), "the alarm")
         assert is_taken(0)
-        eventually(lambda: len(lines(folder / "data/vans.jsonl")) == 2)
+        eventually(lambda: len(lines(folder / "data/vans.jsonl")) == 52)
     assert lines(folder / "data/lagging.jsonl") == []

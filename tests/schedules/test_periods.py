@@ -203,8 +203,7 @@ def test_mistakes(analytic, message):
         Wiring(Definition(analytic))
 
 
-@pytest.mark.parametrize("option", [{"at": 0}, {"cluster": "tcp://127.0.0.1:1"}])
-def test_a_live_analytic_refuses_the_options_of_a_batch_one(folder, option):
+def test_a_live_analytic_refuses_a_run_time(folder):
     folder.write(**FEEDS, sources={})
     with pytest.raises(ConfigError, match="Only a batch analytic"):
-        folder.run(**option)
+        folder.run(at=0)

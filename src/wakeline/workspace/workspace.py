@@ -263,10 +263,14 @@ class Workspace:
 
     def _follow_clock(self, step: int) -> None:
         """A process keeps the clock that it started with, so live analytics start again."""
+        deployments = self._items.analytics.values()
+        for deployment in deployments:
+            deployment.restart()
+        # By the old clock, a row that is received by the new one would be dated too far ahead.
+        for deployment in deployments:
+            deployment.stop_reading()
         self._clock.follow(step)
         self._supervisor.pool.retire()
-        for deployment in self._items.analytics.values():
-            deployment.restart()
 
     def _repeat(self, task: Callable[[], None], called: Event, every_s: float) -> None:
         while not self._closing.is_set():
