@@ -301,7 +301,8 @@ class WorkerProcess:
                 if mail := [*news, *orders, *((number, _WAKE) for number in woken)]:
                     self._pipe.send(mail)
                 if woken:
-                    time.sleep(_SHORTEST_STEP_S)
+                    # Not `time.sleep`, which raises OSError under libfaketime.
+                    Event().wait(_SHORTEST_STEP_S)
                 self._has_mail.wait(beat_at - time.monotonic())
 
     def _news(self, numbers: Iterable[int]) -> list[tuple[int, News]]:
