@@ -41,7 +41,8 @@ class Run(NamedTuple):
 
 class Figures(NamedTuple):
     tracks: int
-    runs: list[Run]
+    # Each a `Run`, by name, since JSON would keep only its order.
+    runs: list[dict[str, float]]
 
 
 def fill(tracks: int, state: str) -> str:
@@ -102,7 +103,7 @@ def figures(tracks: int = 2_000_000, counts: tuple[int, ...] = (0, 1, 2, 4)) -> 
                     where = [cluster.scheduler_address, *(e.pid for e in cluster.workers.values())]
                 cost = measure(__file__, "follow", tracks, state, *where)
             runs.append(Run(count, *map(float, cost.output.split()), cost.peak_mb))
-    return Figures(tracks, runs)
+    return Figures(tracks, [run._asdict() for run in runs])
 
 
 def main() -> None:
@@ -110,7 +111,7 @@ def main() -> None:
         print({"fill": fill, "follow": follow}[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:]))
         return
     for run in figures().runs:
-        print(", ".join(f"{name} {value:,.1f}" for name, value in run._asdict().items()))
+        print(", ".join(f"{name} {value:,.1f}" for name, value in run.items()))
 
 
 if __name__ == "__main__":
