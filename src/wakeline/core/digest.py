@@ -1,5 +1,7 @@
 """Digests that are the same in every run and release, for the ids that users see."""
 
+from functools import lru_cache
+
 import numpy as np
 import polars as pl
 
@@ -10,6 +12,7 @@ from wakeline.core.spelling import composed
 _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 _ID_LENGTH = 13
 _LAST_ASCII = 127
+_OF_NOTHING = np.uint64(0)
 
 
 @inline
@@ -21,12 +24,17 @@ def mix(digest: np.uint64, value: int | np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-def digest_texts(texts: pl.Series) -> Digests:
-    """However their accents are spelled."""
+def digest_texts(texts: pl.Series, before: np.uint64 = _OF_NOTHING) -> Digests:
+    """However their accents are spelled. `before` is the digest of what each is to follow."""
     joined, lengths = _bytes_of(texts)
     if joined.max(initial=0) > _LAST_ASCII:
         joined, lengths = _bytes_of(composed(texts))
-    return _digest_each(joined, lengths)
+    return _digest_each(joined, lengths, before)
+
+
+@lru_cache(maxsize=4096)
+def digest_of(text: str) -> np.uint64:
+    return np.uint64(digest_texts(pl.Series([text]))[0])
 
 
 def as_ids(digests: Digests) -> pl.Series:
@@ -45,11 +53,11 @@ def _bytes_of(texts: pl.Series) -> tuple[Bytes, Ints]:
 
 
 @kernel
-def _digest_each(joined: Bytes, lengths: Ints) -> Digests:
+def _digest_each(joined: Bytes, lengths: Ints, before: np.uint64) -> Digests:
     digests = np.empty(len(lengths), np.uint64)
     at = 0
     for text in range(len(lengths)):
-        digest = np.uint64(0)
+        digest = before
         for _ in range(lengths[text]):
             digest = mix(digest, joined[at])
             at += 1

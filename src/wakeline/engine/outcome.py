@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, X
@@ -61,8 +62,8 @@ class Outcome:
         if not self.late:
             return 0
         # Timers' rows have no number of their own.
-        order = pl.concat(self.late)
-        return order.filter(order != NEVER).n_unique() + int((order == NEVER).sum())
+        order = np.concatenate([each.to_numpy() for each in self.late])
+        return len(np.unique(order[order != NEVER])) + int((order == NEVER).sum())
 
     def by_output(self) -> dict[str, pl.DataFrame]:
         """Rows for each output that has any, rejected rows included."""

@@ -14,7 +14,6 @@ knows of them.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import polars as pl
@@ -36,7 +35,7 @@ from wakeline.core.columns import (
     TIME,
     TRACK,
 )
-from wakeline.core.digest import digest_texts, mix
+from wakeline.core.digest import digest_of, digest_texts, mix
 from wakeline.core.frames import frame_of, has_value, repeated, rows_at, series_of, with_series
 from wakeline.core.kernel import Digests, Ints, frozen, ints, kernel
 from wakeline.core.schema import Schema, column_as_text
@@ -93,7 +92,7 @@ def salted(rows: pl.DataFrame, salt: str) -> pl.DataFrame:
         return rows
     before = rows[RESULT]
     known = before.fill_null(0) if before.has_nulls() else before
-    after = series_of(RESULT, _folded(known.to_numpy(), np.full(rows.height, _digest_of(salt))))
+    after = series_of(RESULT, _folded(known.to_numpy(), np.full(rows.height, digest_of(salt))))
     return with_series(rows, after.set(before.is_null(), None) if before.has_nulls() else after)
 
 
@@ -141,7 +140,7 @@ def identifying_events(operator: TrackOperator) -> TrackOperator:
         if (is_timer := events.kind[at] > LATE).any():
             owners = digest_texts(rows_at(rows[TRACK], at))
             dates = timer_dates(operator, results, events.time[at])
-            own = _folded(owners, dates, np.full(len(at), _digest_of(operator.label)))
+            own = _folded(owners, dates, np.full(len(at), digest_of(operator.label)))
             if operator.has_fence_timers and operator.time_window:
                 # A slow track may expire, come back, and meet the same start of a fence again.
                 is_past = (events.kind[at] == TICK) & (dates < events.clock["known"][at])
@@ -203,11 +202,6 @@ def _numbered(digests: Digests, sources: Ints) -> pl.Series:
 
 def _rises(numbers: Ints | Digests) -> bool:
     return len(numbers) < 2 or bool((numbers[1:] > numbers[:-1]).all())
-
-
-@cache
-def _digest_of(text: str) -> np.uint64:
-    return np.uint64(digest_texts(pl.Series([text]))[0])
 
 
 def _folded(digests: Digests, *values: Digests | Ints) -> Digests:

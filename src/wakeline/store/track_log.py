@@ -124,6 +124,14 @@ class Owners:
         places = np.minimum(self.digests.searchsorted(digests), len(self.digests) - 1)
         return places, self.digests[places] == digests
 
+    def among(self, digests: Digests) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Which of these are theirs, and the place of each such one. Quick if few are."""
+        is_used = np.zeros(2 ** (64 - _BITS_BELOW_A_BUCKET), np.bool_)
+        is_used[_buckets(self.digests)] = True
+        (likely,) = is_used[_buckets(digests)].nonzero()
+        places, is_theirs = self.find(digests[likely])
+        return likely[is_theirs], places[is_theirs]
+
     def within(self, block: Block) -> slice:
         """Those that a block may have."""
         first = np.uint64(block.low << _BITS_BELOW_A_BUCKET)

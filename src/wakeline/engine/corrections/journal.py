@@ -29,7 +29,7 @@ import numpy as np
 import polars as pl
 
 from wakeline.core.columns import HIDDEN, OWNER, TRACK
-from wakeline.core.frames import only, repeated, with_series, without
+from wakeline.core.frames import only, repeated, rows_at, with_series, without
 from wakeline.core.kernel import Digests, Ints, ints
 from wakeline.core.units import DAY, HOUR, MINUTE, NEVER
 from wakeline.engine.corrections.snapshots import BARE, GONE, LATEST, REACH, Snapshots
@@ -172,18 +172,13 @@ class Journal:
         since = np.maximum(
             self._first_kept(wanted.digests), max(mark * _POSITIONS_A_MARK, after + 1)
         )
-        first, last = int(since.min(initial=NEVER)), int(since.max(initial=0))
-
-        among = pl.Series(wanted.digests).implode()
 
         def choose(rows: pl.DataFrame) -> pl.DataFrame:
-            at = array(rows, AT)
-            fits = rows[OWNER].is_in(among).to_numpy() & (at >= first) & (at <= until)
-            if first < last:
-                fits[fits] = at[fits] >= since[wanted.find(array(rows, OWNER)[fits])[0]]
-            return rows.filter(fits)
+            chosen, places = wanted.among(array(rows, OWNER))
+            at = array(rows, AT)[chosen]
+            return rows_at(rows, chosen[(at >= since[places]) & (at <= until)])
 
-        blocks = source.blocks_of(wanted, first, until)
+        blocks = source.blocks_of(wanted, int(since.min(initial=NEVER)), until)
         blocks = [each for each in blocks if (since[wanted.within(each)] <= each.last).any()]
         # The next commit may merge or seal these.
         newest = source.rows((each for each in blocks if each.stage == Stage.OPEN), choose)

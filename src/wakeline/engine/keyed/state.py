@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wakeline.core.columns import X
-from wakeline.core.digest import digest_texts
+from wakeline.core.digest import digest_of, digest_texts
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import rows_at, series_of, starts_run, with_series
 from wakeline.core.kernel import Codes, Flags, Indexes, Ints, Records, frozen, kernel
@@ -119,13 +119,13 @@ class TrackState:
         """Each row's slot, with room made for new tracks."""
         slots, new = self.slots.assign(tracks)
         # Only composed ids are kept, so any other is new, and known tracks need no look.
-        if len(new) and not composed(names := tracks.gather(new)).equals(names):
+        if len(new) and not composed(names := rows_at(tracks, new)).equals(names):
             self.slots.release(slots[new])
             slots, new = self.slots.assign(composed(tracks))
         if len(self.changed) < self.slots.capacity:
             self._resize(self.slots.capacity)
         if len(new):
-            digests = digest_texts(f"{self.salt}\n" + tracks.gather(new))
+            digests = digest_texts(rows_at(tracks, new), digest_of(f"{self.salt}\n"))
             self.clocks.tracks["digest"][slots[new]] = digests
         return slots
 
