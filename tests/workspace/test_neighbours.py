@@ -109,6 +109,26 @@ def test_one_that_hangs_or_ends_the_process_is_left_alone(tmp_path, how):
             assert len(it.pids(*INNOCENT)) == 1
 
 
+@pytest.mark.long
+def test_one_that_is_busy_is_left_alone_only_once_rows_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_STEADY_S", 600)
+    with street(tmp_path) as it:
+        before, ends = it.pids(*INNOCENT, "bad"), len(it.sent) + 120
+        it.harm("work", rows=120)
+        it.run.written("bad", ends)
+        assert it.pids(*INNOCENT, "bad") == before
+        it.harm("toil", rows=10_000)
+        eventually(lambda: is_apart(it))
+
+
+@pytest.mark.long
+def test_one_that_stays_busy_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_STEADY_S", 4)
+    with street(tmp_path) as it:
+        it.harm("work", rows=10_000)
+        eventually(lambda: is_apart(it))
+
+
 def test_a_crash_is_laid_to_the_one_that_crashed(tmp_path):
     with street(tmp_path) as it:
         it.harm("crash")

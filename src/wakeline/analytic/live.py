@@ -96,6 +96,8 @@ class LiveRun:
         self.wake = Event()
         # When the step in hand began, by the monotonic clock.
         self.stepping_since: float | None = None
+        # How long the last step took with the wait for its turn, or how far behind it ended.
+        self.waited_s = 0.0
 
         if not (clock or any(isinstance(feed, Recording) for feed in definition.feeds.values())):
             catch_up_with_clock(state)
@@ -158,7 +160,7 @@ class LiveRun:
         if self.is_real_time and any(self._plan.wiring.needs.values()):
             _start_numba()
         while not stop.is_set():
-            read = loop.counts.read
+            read, asked_at = loop.counts.read, time.monotonic()
             try:
                 with pace.turn():
                     self.wake.clear()
@@ -183,7 +185,8 @@ class LiveRun:
             self._progress(*self._inflow.progress or (loop.counts.read, None))
             if loop.has_ended:
                 break
-            self.stepping_since = None
+            behind_s = (self._inflow.wall_time() - loop.now) / SECOND if is_busy else 0
+            self.stepping_since, self.waited_s = None, max(time.monotonic() - asked_at, behind_s)
             if loop.counts.read > read and (rest := self._gathering_s(pace.rest_s())):
                 stop.wait(rest)
             elif not (is_busy or stop.is_set()):

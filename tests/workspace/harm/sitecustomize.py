@@ -1,11 +1,13 @@
 """In a workers' process, has the analytic `bad` do what the field `harm` of a row says."""
 
 import ctypes
+import hashlib
 import logging
 import os
 import re
 import sys
 import threading
+import time
 
 HOARD = []
 # What it has done in this process, and does not do again.
@@ -15,6 +17,12 @@ DONE = set()
 def spin():
     while True:
         pass
+
+
+def work(seconds):
+    ends = time.thread_time() + seconds
+    while time.thread_time() < ends:
+        hashlib.sha256(bytes(2**20))
 
 
 def fail_once():
@@ -30,6 +38,8 @@ def stay():
 
 HARMS = {
     "spin": spin,
+    "work": lambda: work(0.1),
+    "toil": lambda: work(1.5),
     "wait": threading.Event().wait,
     "hold the lock": lambda: re.match("(a+)+$", "a" * 64 + "!"),
     "sleep with the lock": lambda: ctypes.PyDLL(None).sleep(600),

@@ -14,6 +14,8 @@ runs, checks of batch versions, and analytics that run code of others never do.
 - To leave is to be replaced as in an edit, so rows wait only while the state is handed over.
 - Where the culprit is not known, the suspects are split. If it does it again, its part is split
   again, until it is alone. Only then does it count as having failed.
+- Work alone is no trouble, since a step takes more rows the longer they have gathered. Until rows
+  wait, only one that stays busy is given a process.
 - A process that is slow because the machine has no core for it is blamed for nothing.
 - Those that are kept apart return once they have been calm for a time, which doubles each time.
 
@@ -42,8 +44,10 @@ CALM_S = 600.0
 _PARTS = 3
 # In cores: one analytic that slows the others, a process that can do no more, and one at rest.
 _BUSY, _FULL, _CALM = 0.35, 0.9, 0.1
-# For so long must one be busy, or its step last.
-_LASTING_S = 3.0
+# For so long must one be busy while rows wait, or its step last; and one be busy while none do.
+_LASTING_S, _STEADY_S = 3.0, 15.0
+# Rows that take longer count as waiting.
+_PROMPT_S = 1.0
 # Several steps that wait may well wait for the disk.
 _BLOCKED_S = 5.0
 # A process that says nothing is held by one thread, if it works; and else may just get no turn.
@@ -182,7 +186,7 @@ class _Watch:
 
     def __init__(self, process: WorkerProcess) -> None:
         self._process, self._gauge = process, Gauge(process.pid)
-        self._excused_at = self._calm_since = time.monotonic()
+        self._excused_at = self._calm_since = self._prompt_at = time.monotonic()
         self._calm_memory = 0
         self._pulse: Pulse | None = None
 
@@ -199,7 +203,7 @@ class _Watch:
         """Of workers that have started, since starting is much work for any."""
         readings, workers = self._gauge.lately(3 * _LASTING_S), self._process.workers
         is_full = bool(readings) and all(each.cpu > _FULL for each in readings)
-        return is_full and all(each.age_s > 5 * _LASTING_S for each in workers)
+        return is_full and self._rows_wait and all(each.age_s > _STEADY_S for each in workers)
 
     @property
     def calm_s(self) -> float:
@@ -217,6 +221,8 @@ class _Watch:
         is_slow = max([self._silent_s, *map(self._step_s, workers)]) > _HELD_S
         if is_slow and self._gauge.is_starved():
             self.excuse()
+        if all(max(self._step_s(each), each.vitals.waited_s) < _PROMPT_S for each in workers):
+            self._prompt_at = time.monotonic()
         readings = self._gauge.lately(_LASTING_S)
         is_busy = not readings or min(each.cpu for each in readings) > _CALM * len(workers)
         hangs = any(each.idle_s > _LASTING_S for each in workers)
@@ -244,12 +250,18 @@ class _Watch:
 
     def culprit(self) -> Worker | None:
         """One that has long been busy, or whose step lasts while no other's does."""
-        workers, readings = self._process.workers, self._gauge.lately(_LASTING_S)
+        workers = self._process.workers
+        readings = self._gauge.lately(_LASTING_S if self._rows_wait else _STEADY_S)
         for worker in workers if readings else ():
             if all(each.share_of(worker.number) > _BUSY for each in readings):
                 return worker
         slow = [each for each in workers if self._step_s(each) > _LASTING_S / 3]
         return slow[0] if len(slow) == 1 and self._step_s(slow[0]) > _LASTING_S else None
+
+    @property
+    def _rows_wait(self) -> bool:
+        """Those of any of its workers, and not just for a moment."""
+        return time.monotonic() - self._prompt_at > _LASTING_S - _PROMPT_S
 
     @property
     def _silent_s(self) -> float:

@@ -169,7 +169,7 @@ class _Attendant:
             live.wake.set()
         # Moving many tracks is one long step.
         step_s = now - max(live.stepping_since or now, live.shards.heard_at if live.shards else 0)
-        return messages.Vitals(step_s, live.loop.now if live.is_real_time else None)
+        return messages.Vitals(step_s, live.waited_s, live.loop.now if live.is_real_time else None)
 
     def _gist(self) -> object:
         counts = self._live.loop.counts

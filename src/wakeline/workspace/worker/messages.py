@@ -143,6 +143,8 @@ class Ended:
 class Vitals(NamedTuple):
     # How long the step in hand has taken.
     step_s: float = 0
+    # How long its rows waited at the last step.
+    waited_s: float = 0
     # The analytic's clock, if that is the wall's.
     now: int | None = None
 
