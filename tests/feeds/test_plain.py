@@ -59,6 +59,11 @@ def lettered(rng):
     return {"lat": row.pop("lat"), "a": "-", "lon": row.pop("lon"), "b": "W", **row} | {"a": "x"}
 
 
+def widened(rng):
+    speed = rng.choice([3, 61.0, -0.0, 1e-7, rng.uniform(0, 99), None] * 8 + ["61.30", "fast"])
+    return van(rng) | {"speed": speed}
+
+
 def as_json(row):
     return json.dumps(row).encode()
 
@@ -87,6 +92,7 @@ CASES = {
         as_json,
     ),
     "hemispheres": (HttpFeed(**KEYS), lettered, as_json),
+    "numbers in a field of text": (HttpFeed(**KEYS), widened, as_json),
     "topics": (WithTopic(**KEYS), van, with_topic),
 }
 NEVER_PLAIN = {
@@ -109,6 +115,7 @@ def test_plain_messages_give_the_rows_of_the_general_decoder(case):
     feed, make, write = (CASES | NEVER_PLAIN)[case]
     rng, received, needs = random.Random(case), NOW * 10**6, {"track", "time", "position"}
     decoder, quick = MessageDecoder(feed, needs, None), 0
+    decoder.read([RawMessage(0, write(van(rng))) for _ in range(60 * (make is widened))], received)
     for _ in range(3):
         decoder.read([RawMessage(0, write(make(rng))) for _ in range(60)], received)
     saved, layout = decoder.saved, decoder._reader._layout

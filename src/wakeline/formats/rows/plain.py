@@ -25,7 +25,7 @@ from wakeline.formats.rows.layout import NO_TYPE, Layout, attached_fields
 from wakeline.formats.rows.times.patterns import ISO
 from wakeline.formats.rows.times.reading import TimeReader
 from wakeline.formats.rows.times.repeated_hour import second_readings
-from wakeline.formats.rows.values import LONGEST_WHOLE, TYPES
+from wakeline.formats.rows.values import LONGEST_WHOLE, TYPES, to_text
 from wakeline.plugin.receiving import ReceivingFeed
 
 Values = list[Any]
@@ -165,6 +165,11 @@ class PlainReader:
         kinds.discard(NoneType)
         if kind == "time":
             return self._times(name, values, kinds)
+        if kind == "text" and kinds <= _KINDS["float"] and name in self._layout.mixed:
+            # One odd value has made it text, and all the others are still numbers.
+            require(not is_untyped and max(map(abs, given)) <= LONGEST_WHOLE)
+            dtype = pl.Float64 if float in kinds else pl.Int64
+            return to_text(pl.Series(name, values, dtype, strict=False))
         if is_untyped and kind in _WRITTEN and name not in self._attached:
             look, read = _WRITTEN[kind]
             require(_all_match(look, given))
