@@ -112,6 +112,17 @@ def test_a_date_is_not_taken_without_the_hour_beside_it():
         read("date,hour\n2026-01-15,13\n", {"time"})
 
 
+def test_among_other_spellings_a_date_counts_if_it_has_one_meaning():
+    others = ["15/01/2026 13:04", "1/15/2026 13:04", "05.05.2026 13:04", "05/01/2026 13:04"]
+    table = read(
+        "\n".join(["n;t", *(f"1;{each}" for each in SPELLINGS[:1] * 5 + others)]), time="t"
+    )
+    assert table.rows["t"].to_list() == [MOMENT] * 7 + [utc("2026-05-05 13:04")]
+    assert table.rejects["reason"].to_list() == [
+        "'05/01/2026 13:04' in 't' may have day or month first. Write it as the other times are."
+    ]
+
+
 def test_rows_without_a_time_are_rejected_with_the_reason():
     table = read(
         "n,t\n1,2026-03-29 01:30\n2,\n3,soon\n4,2026-03-29 02:30\n5,0001-01-01T00:00:00Z\n",

@@ -10,6 +10,7 @@ from functools import cached_property
 import polars as pl
 
 from wakeline.core.errors import ConfigError
+from wakeline.core.frames import nulls
 from wakeline.core.schema import type_name
 from wakeline.core.units import DAY
 from wakeline.formats.records import JSON_FORMATS
@@ -99,13 +100,16 @@ class TimeFields:
         has_order = not reader.lenient or is_day_first(reader.format) is not None
         if has_order:
             why = f"is not a time like {self._layout.options.time_format or shown(reader.format)}."
+        # A `time_format` would turn away the times that are written otherwise.
+        is_mixed = values.name in self._layout.time_formats
+        advice = "Write it as the other times are." if is_mixed else "Set `time_format`."
         reason = (
             pl.when(text.fill_null("") == "")
             .then(pl.lit(f"The time is missing: '{label}' has no value."))
             .when(replace(reader, zone="UTC").read(values).is_not_null())
             .then("'" + text + f"' in '{label}' is skipped by the clock change in {reader.zone}.")
             .when(text.str.contains(_DAY_AND_MONTH) & (not has_order))
-            .then("'" + text + f"' in '{label}' may have day or month first. Set `time_format`.")
+            .then("'" + text + f"' in '{label}' may have day or month first. {advice}")
             .otherwise("'" + text + f"' in '{label}' {why}")
         )
         reasons = pl.Series(dtype=pl.String).extend_constant(None, len(unread))
@@ -223,7 +227,7 @@ class Fields:
         if kind == NO_TYPE:
             return self._untyped(name)
         if name not in self.batch.columns and kind != "time":
-            return pl.Series(name, dtype=TYPES[kind]).clear(self.batch.height)
+            return nulls(name, TYPES[kind], self.batch.height)
         raw = self.batch.column(name)
         if kind == "time":
             column = self.times.read((name,))

@@ -85,13 +85,19 @@ class TimeReader:
         times = self._parse(text, ANY_EPOCH)
         shapes = text.str.replace_all(r"\d", "9").str.replace(r"(:99\.9)9+", "$1")
         dated = shapes.filter(shapes.str.contains("9.*9.*9.*9") & (shapes.str.len_bytes() < 60))
-        by_pattern: dict[str, list[str]] = {}
+        day_first = is_day_first(self.format)
+        orders = (True, False) if day_first is None else (day_first,)
+        by_patterns: dict[frozenset[str], list[str]] = {}
         for shape in dated.unique(maintain_order=True).head(_MOST_SHAPES):
-            if pattern := pattern_of(shape, day_first=is_day_first(self.format)):
-                by_pattern.setdefault(pattern, []).append(shape)
-        for pattern, alike in by_pattern.items():
+            found = (pattern_of(shape, day_first=each) for each in orders)
+            if patterns := frozenset(filter(None, found)):
+                by_patterns.setdefault(patterns, []).append(shape)
+        for patterns, alike in by_patterns.items():
             rows = shapes.is_in(alike).arg_true()
-            times = times.scatter(rows, self._parse(text.gather(rows), pattern))
+            read, *others = (self._parse(text.gather(rows), each) for each in patterns)
+            for other in others:
+                read = null_where(read.fill_null(other), (read != other).fill_null(False))
+            times = times.scatter(rows, read)
         return times
 
     def _parse(self, column: pl.Series, format: str) -> pl.Series:
