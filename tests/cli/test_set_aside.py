@@ -133,7 +133,7 @@ def test_dropped_records_go_back_to_their_feed_once_each(reject, call):
     reject("kept", dropped=False)
     outbox = reject("late", origin="speeding").outbox
     assert call("resend", "--rejected").startswith("Handed back: 3.")
-    assert call("resend", "--rejected") == "There is nothing to hand back."
+    assert call("resend", "--rejected").startswith("There is nothing to hand back.")
     assert [row["status"] for row in call("rejected")] == [*["resent"] * 3, "nulled", "rejected"]
     with pytest.raises(RunError), outbox.take_resends():
         raise RunError("The feed's log is full.")

@@ -66,7 +66,7 @@ def resend_rejected(file: Path, folder: Path, choice: Choice) -> str:
         )
     count = hand_back(folder, feeds, choice)
     if not count:
-        return "There is nothing to hand back."
+        return "There is nothing to hand back. Rows that a step rejected cannot be."
     return f"Handed back: {count:,}. The analytic reads them now, or when it next runs."
 
 

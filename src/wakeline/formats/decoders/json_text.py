@@ -134,7 +134,7 @@ def _line_by_line(
             except ValueError:
                 values.append(load(line))
         except ValueError as error:
-            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+            cause = _cause_of(error) if isinstance(error, json.JSONDecodeError) else error
             record = line.decode(errors="backslashreplace")
             faults.reject(number, f"The line is not valid JSON: {cause}.", record)
         else:
@@ -153,9 +153,14 @@ def _documents(text: str, payload: Payload) -> list[Any]:
         at_end = not re.search(r"[,\]}]", text[error.pos :]) or "Unterminated" in error.msg
         state = "truncated" if at_end else "not valid"
         where = f"line {error.lineno}, column {error.colno}"
-        raise RunError(f"{payload} is {state} JSON: {error.msg} ({where}).") from None
+        raise RunError(f"{payload} is {state} JSON: {_cause_of(error)} ({where}).") from None
     except RecursionError:
         raise RunError(f"{payload} is {TOO_DEEP}.") from None
     except ValueError as error:
         raise RunError(f"{payload} is not valid JSON: {error}.") from None
     return values
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    """Some of Python's end in words that lead to a position."""
+    return error.msg.removesuffix(" at").removesuffix(" starting")

@@ -400,7 +400,7 @@ class FeedReader:
             outcomes |= dict.fromkeys((*keys.track, *keys.time, keys.id), "are rejected")
         for name, outcome in outcomes.items():
             if name and name not in batch.columns:
-                message = f"The key field '{name}' is missing from the feed's rows. They {outcome}."
+                message = f"Rows have come without the key field '{name}'. Such rows {outcome}."
                 self._layout.say_once(logging.ERROR, name, message)
 
     def _table(self, fields: Fields, received: int) -> Table:
