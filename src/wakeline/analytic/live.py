@@ -162,14 +162,14 @@ class LiveRun:
         while not stop.is_set():
             read, asked_at = loop.counts.read, time.monotonic()
             try:
-                with pace.turn():
+                with pace.turn() as share:
                     self.wake.clear()
                     self.stepping_since = time.monotonic()
                     # A recording can wait for its outputs.
                     must_wait = not self.is_real_time and self._sinks.is_behind
                     must_wait |= self.refresher.is_behind
                     next_edit = self.refresher.next_edit()
-                    is_busy = not must_wait and loop.step(next_edit)
+                    is_busy = not must_wait and loop.step(next_edit, share)
                     if must_wait:
                         self._sinks.deliver(loop.now)
                     if self.refresher.load_edited(loop.now) or time.monotonic() >= tasks_at:

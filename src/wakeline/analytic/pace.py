@@ -10,8 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event, Lock, get_ident
 
-# Then the next goes ahead too, so one that waits or hangs holds up nobody.
-_TURN_S = 0.04
+# Then the next goes ahead too, so one that waits or hangs holds up nobody. Each that is still at
+# work makes later turns longer. Or else, when all have a long step, all would take it at once.
+_TURN_S, _LONGER_FOR_EACH, _LONGEST_TURN_S = 0.04, 5, 1.0
+# So many may each take a whole slice for corrections. More share that time.
+_WHOLE_SLICES = 4
 _UNPACED, _REST_FOR_EACH_S, _LONGEST_REST_S = 2, 0.02, 0.5
 _LATELY_S = 1.5
 
@@ -25,23 +28,29 @@ class Pace:
     def __init__(self) -> None:
         self._lock = Lock()
         self._last: _Turn | None = None
+        self._asked, self._at_work = set[_Turn](), set[_Turn]()
         # By thread, when its analytic last had rows.
         self._worked: dict[int, float] = {}
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """In the order of asking."""
+    def turn(self) -> Iterator[float]:
+        """In the order of asking. Gives its share of the usual time for work that can wait."""
         own = _Turn()
         with self._lock:
             before, self._last = self._last, own
+        self._asked.add(own)
         if before and not before.has_ended.is_set():
             before.has_begun.wait()
             before.has_ended.wait(before.lapses_at - time.monotonic())
-        own.lapses_at = time.monotonic() + _TURN_S
+        lasts_s = min(_TURN_S * _LONGER_FOR_EACH ** len(self._at_work), _LONGEST_TURN_S)
+        own.lapses_at = time.monotonic() + lasts_s
+        self._at_work.add(own)
         own.has_begun.set()
         try:
-            yield
+            yield min(_WHOLE_SLICES / len(self._asked), 1)
         finally:
+            self._asked.remove(own)
+            self._at_work.remove(own)
             own.has_ended.set()
 
     def rest_s(self) -> float:

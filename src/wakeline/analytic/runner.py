@@ -147,11 +147,15 @@ class Runner:
         self._stack.callback(self._live.close)
         return self._live
 
-    def finish(self, stop: Event | None = None) -> None:
-        """Deliver what is left. `stop` cuts short the wait for outputs that fail."""
+    def finish(self, stop: Event | None = None, *, is_moving: bool = False) -> None:
+        """Deliver what is left. `stop` cuts short the wait for outputs that fail.
+
+        One that moves to another process leaves its corrections to that one.
+        """
         live = self._live
         if live:
-            live.loop.settle()
+            if not is_moving:
+                live.loop.settle()
             live.loop.save_clock()
             live.close()
         self.sinks.finish(is_final=live.loop.has_ended if live else True, stop=stop)

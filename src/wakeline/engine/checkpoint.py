@@ -66,8 +66,8 @@ log = logging.getLogger(__name__)
 # After the name of a step's state: the fences that its tracks were last tested against.
 _FENCES = " fences"
 
-# Small state is not worth rewriting at every other step.
-_SLACK_ROWS = 4_000
+# Small state is not worth rewriting at every other step. But each frame slows a restore.
+_SLACK_ROWS = 1_000
 _ROWS_RESTORED_AT_ONCE = 20_000
 _FEWEST_REWRITTEN = 250
 _DROPPED_A_STEP = 8

@@ -206,12 +206,13 @@ class LiveLoop:
                 self.counts.add_read(table)
         self._outcome.rejects += self._saved_counts.new_rejects(set_aside)
 
-    def step(self, at_most: int = NEVER) -> bool:
-        """The clock goes no further than `at_most`.
+    def step(self, at_most: int = NEVER, share: float = 1) -> bool:
+        """The clock goes no further than `at_most`, and corrections get a `share` of their slice.
 
         Returns whether it is worth another step at once. After a DiskFullError, the next call
         tries the same commit again.
         """
+        self._corrector.share = share
         with self._minding_shards():
             return self._step(at_most)
         return bool(self._shards and self._shards.can_move)

@@ -154,6 +154,8 @@ class Corrector:
     def __init__(self, store: StateStore) -> None:
         """It must be made again after a step of the clock."""
         self._store = store
+        # Of SLICE_S. The rows of other analytics may wait for it too.
+        self.share = 1.0
         self._sources: tuple[Journal, Past] | None = None
         self._flow: Flow | None = None
         self._tracks: list[_Tracks] = []
@@ -357,10 +359,11 @@ class Corrector:
             tracks.needs_start = False
 
     def _replay_some(self, outcome: Outcome, *, at_once: bool) -> dict[str, pl.DataFrame]:
-        deadline, due = time.monotonic() + SLICE_S, NEVER - 1 if at_once else self._present.now
+        slice_s = SLICE_S * self.share
+        deadline, due = time.monotonic() + slice_s, NEVER - 1 if at_once else self._present.now
         try:
             if self.is_waiting and self.due <= due:
-                compiling().result(None if at_once else SLICE_S)
+                compiling().result(None if at_once else slice_s)
         except TimeoutError:
             return {}
         while replay := self._replay or self._next_replay(due):

@@ -52,6 +52,8 @@ _PROMPT_S = 1.0
 _BLOCKED_S = 5.0
 # A process that says nothing is held by one thread, if it works; and else may just get no turn.
 _HELD_S, _SILENT_S = 1.5, 5.0
+# Loading kernels that are compiled already takes fewer.
+_PULSES_OF_COMPILING = 10
 # An empty one is kept for the next start or retry.
 _KEPT_WARM_S = 60.0
 # With no look for this long, the server itself stood still.
@@ -189,6 +191,8 @@ class _Watch:
         self._excused_at = self._calm_since = self._prompt_at = time.monotonic()
         self._calm_memory = 0
         self._pulse: Pulse | None = None
+        # How many pulses in a row have said so.
+        self._compiling = 0
 
     @property
     def memory(self) -> int:
@@ -214,8 +218,8 @@ class _Watch:
         if not ((pulse := self._process.pulse) and self._gauge.read(pulse.threads)):
             return False
         # On a new machine, whoever first needs a kernel compiles it, and the others wait.
-        if pulse.is_compiling and pulse is not self._pulse:
-            self.excuse()
+        if pulse is not self._pulse:
+            self._note_compiling(pulse.is_compiling)
         self._pulse, workers = pulse, self._process.workers
         # More processes would only starve the machine further.
         is_slow = max([self._silent_s, *map(self._step_s, workers)]) > _HELD_S
@@ -257,6 +261,13 @@ class _Watch:
                 return worker
         slow = [each for each in workers if self._step_s(each) > _LASTING_S / 3]
         return slow[0] if len(slow) == 1 and self._step_s(slow[0]) > _LASTING_S else None
+
+    def _note_compiling(self, is_compiling: bool) -> None:
+        self._compiling = self._compiling + 1 if is_compiling else 0
+        if is_compiling:
+            self.excuse()
+        if self._compiling == _PULSES_OF_COMPILING:
+            log.info("Rows wait while tools are compiled, which is done once after installing.")
 
     @property
     def _rows_wait(self) -> bool:

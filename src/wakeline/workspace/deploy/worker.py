@@ -147,7 +147,7 @@ class Worker:
         if self.was_stopped:
             return
         self._stopped_at = time.monotonic()
-        self.tell(messages.Stop())
+        self.tell(messages.Stop(self.must_move))
         # One that loads its sources hears nothing.
         if not self.is_ready and all(each.is_spent for each in self._process.workers):
             self._kill()

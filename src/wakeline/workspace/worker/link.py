@@ -22,7 +22,7 @@ class Link:
         self._news, self._heard_at = News(frozenset(), ()), -_SILENCE_S
         # It is to end, be it at the server's word or not.
         self.stop = Event()
-        self.is_told_to_stop = False
+        self.is_told_to_stop = self.is_moving = False
         # It has checked the analytic, or has failed to.
         self.has_checked = Event()
         # Takes secrets out of warnings. None is passed on until they are known.
@@ -68,7 +68,7 @@ class Link:
             case Go():
                 self._go.put(order)
             case messages.Stop():
-                self.is_told_to_stop = True
+                self.is_told_to_stop, self.is_moving = True, order.is_moving
                 self.interrupt()
             case News():
                 self._news, self._heard_at = order, time.monotonic()

@@ -70,7 +70,7 @@ def run_live(link: Link, definition: Definition) -> Counts:
             attendant.attend(live, stack)
             live.work(stop, idle_s=_IDLE_S, pace=_PACE)
             attendant.report()
-            runner.finish(stop)
+            runner.finish(stop, is_moving=link.is_moving)
         if not (live.loop.has_ended or link.is_told_to_stop):
             raise RunError("Its process was told to end, but not by the server.")
     return runner.counts

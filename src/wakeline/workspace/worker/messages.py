@@ -72,7 +72,8 @@ class Wake:
 
 
 class Stop:
-    pass
+    # The same version goes on in another process, and rows wait until it does.
+    is_moving: bool
 
 
 Order = Go | News | Wake | LoadAgain | TapRequest | Stop
