@@ -71,6 +71,7 @@ class Wake:
     pass
 
 
+@dataclass(frozen=True)
 class Stop:
     # The same version goes on in another process, and rows wait until it does.
     is_moving: bool
