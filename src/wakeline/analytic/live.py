@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.05
 # Nothing wakes a run for a signal, or for a feed that goes down.
 _IDLE_S = 0.25
+_CATCHING_UP_S = 0.25
 # An analytic that is further behind has a backlog, and takes no rest.
 _BEHIND = SECOND
 _FAR_BEHIND = 3 * SECOND
@@ -168,8 +169,10 @@ class LiveRun:
                     # A recording can wait for its outputs.
                     must_wait = not self.is_real_time and self._sinks.is_behind
                     must_wait |= self.refresher.is_behind
-                    next_edit = self.refresher.next_edit()
+                    began, next_edit = self._inflow.wall_time(), self.refresher.next_edit()
                     is_busy = not must_wait and loop.step(next_edit, share)
+                    if is_busy:
+                        self._catch_up(min(began, next_edit))
                     if must_wait:
                         self._sinks.deliver(loop.now)
                     if self.refresher.load_edited(loop.now) or time.monotonic() >= tasks_at:
@@ -194,6 +197,14 @@ class LiveRun:
         self.stepping_since = None
         with suppress(DiskFullError):
             self._save_editions()
+
+    def _catch_up(self, until: int) -> None:
+        """A step stops short where a feed went down or came up, however briefly. The steps that
+        follow must not each wait for a turn."""
+        loop, ends = self.loop, (self.stepping_since or 0) + _CATCHING_UP_S
+        while self.is_real_time and loop.now < until and time.monotonic() < ends:
+            if loop.has_ended or not loop.step(until, share=0):
+                break
 
     def _gathering_s(self, wanted_s: float) -> float:
         """For how long to let rows gather, after a step that had some."""
