@@ -42,7 +42,8 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.05
 # Nothing wakes a run for a signal, or for a feed that goes down.
 _IDLE_S = 0.25
-_CATCHING_UP_S = 0.25
+# For so long one turn may hold several steps, if the clock has stopped that far short.
+_CATCHING_UP_S, _SHORT = 0.25, SECOND // 4
 # An analytic that is further behind has a backlog, and takes no rest.
 _BEHIND = SECOND
 _FAR_BEHIND = 3 * SECOND
@@ -202,7 +203,7 @@ class LiveRun:
         """A step stops short where a feed went down or came up, however briefly. The steps that
         follow must not each wait for a turn."""
         loop, ends = self.loop, (self.stepping_since or 0) + _CATCHING_UP_S
-        while self.is_real_time and loop.now < until and time.monotonic() < ends:
+        while self.is_real_time and loop.now < until - _SHORT and time.monotonic() < ends:
             if loop.has_ended or not loop.step(until, share=0):
                 break
 
