@@ -1,6 +1,6 @@
 """Whether `wakeline serve` lasts: memory, open files and disk level off, and no row goes missing.
 
-    python benchmarks/soak.py [--minutes 15] [--analytics 30]
+    python benchmarks/soak.py [--minutes 30] [--analytics 30]
 
 Tracks come and go under a `time_window`, and some of their rows come late. One analytic takes all
 rows, and the others a twentieth. A webhook keeps failing and coming back, alerts open and clear,
@@ -43,6 +43,8 @@ UP_S, DOWN_S = 40, 20
 SAMPLE_EVERY_S, PATIENCE_S = 10, 180
 # A figure has levelled off if its peak in the last third is at most this much over the middle's.
 MOST_GROWTH = 1.1
+# While analytics move, their old process and the new both count. That must not raise the bar.
+PEAK = 0.95
 # What takes hardly any room may well double by chance.
 LEAST_GROWTH_MB = 0.5
 # These have bounds that no setting brings within a soak, or keep every row for the accounting.
@@ -359,7 +361,7 @@ def account(server: Served, made: pl.DataFrame, webhook: Webhook, analytics: int
     }
 
 
-def figures(minutes: float = 15, analytics: int = 30) -> Soak:
+def figures(minutes: float = 30, analytics: int = 30) -> Soak:
     with tempfile.TemporaryDirectory() as scratch, Webhook() as webhook:
         folder = Path(scratch, "workspace")
         write_workspace(folder, webhook, analytics)
@@ -377,7 +379,10 @@ def figures(minutes: float = 15, analytics: int = 30) -> Soak:
         webhook.shutdown()
     counts |= {"rows": made.height, "late": fleet.late, "tracks": made["id"].n_unique()}
     peaks = {
-        each.name: [float(third.max()) for third in np.array_split(each.to_numpy(), 3)]
+        each.name: [
+            float(np.quantile(third, PEAK, method="lower"))
+            for third in np.array_split(each.to_numpy(), 3)
+        ]
         for each in pl.DataFrame(samples, infer_schema_length=None).fill_null(0)
     }
     growing = [
@@ -391,7 +396,7 @@ def figures(minutes: float = 15, analytics: int = 30) -> Soak:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--analytics", type=int, default=30)
     soak = figures(**vars(parser.parse_args()))
     print(json.dumps(soak._asdict()))
