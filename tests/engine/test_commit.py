@@ -348,3 +348,24 @@ def test_state_from_a_newer_release_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 1000")
     with pytest.raises(RunError, match="newer Wakeline"):
         StateStore(tmp_path)
+
+
+def test_one_turn_takes_the_rows_behind_a_feeds_brief_outages(analytic, monkeypatch):
+    @contextmanager
+    def only_turn():
+        stop.set()
+        yield 1
+
+    monkeypatch.setattr("wakeline.analytic.live._CATCHING_UP_S", 600)
+    live, stop = analytic._live, threading.Event()
+    times = live._feeds.subscriptions["vans"].down_times
+    monkeypatch.setattr(clock.time, "monotonic", time.monotonic, raising=False)
+    for _ in range(3):
+        analytic.send()
+        for is_down in (True, False):
+            analytic.ahead_s += 1
+            monkeypatch.setattr(times, "_is_down", lambda is_down=is_down: is_down)
+            times.look()
+    analytic.ahead_s += 1
+    live.work(stop, pace=SimpleNamespace(turn=only_turn, rest_s=lambda: 0))
+    assert live.loop.counts.read == analytic.sent
