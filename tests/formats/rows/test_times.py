@@ -123,6 +123,11 @@ def test_among_other_spellings_a_date_counts_if_it_has_one_meaning():
     ]
 
 
+def test_among_other_spellings_a_short_year_is_not_taken_for_a_day():
+    short = ["26/01/15 13:04", "26.01.15 13:04", "26-01-15 13:04"]
+    assert column(*SPELLINGS[:1] * 9, *short, time="v") == [MOMENT] * 9
+
+
 def test_rows_without_a_time_are_rejected_with_the_reason():
     table = read(
         "n,t\n1,2026-03-29 01:30\n2,\n3,soon\n4,2026-03-29 02:30\n5,0001-01-01T00:00:00Z\n",

@@ -90,7 +90,9 @@ class TimeReader:
         by_patterns: dict[frozenset[str], list[str]] = {}
         for shape in dated.unique(maintain_order=True).head(_MOST_SHAPES):
             found = (pattern_of(shape, day_first=each) for each in orders)
-            if patterns := frozenset(filter(None, found)):
+            patterns = frozenset(filter(None, found))
+            # Where the order is not known, `26/01/15` may as well begin with its year.
+            if len(patterns) == 1 or any("%Y" in each for each in patterns):
                 by_patterns.setdefault(patterns, []).append(shape)
         for patterns, alike in by_patterns.items():
             rows = shapes.is_in(alike).arg_true()
