@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from wakeline.core import heap
 from wakeline.core.startup import importing
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def serve_command(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Listen here.")] = "127.0.0.1",
 ) -> None:
     """Run a workspace, with its API, layers and console."""
+    heap.share()
     with importing():
         from wakeline.server.app import serve
 
@@ -44,6 +46,7 @@ def demo_command(
     port: Port = DEFAULT_PORT,
 ) -> None:
     """Serve a ready workspace with a fleet in a made-up town. It needs no network."""
+    heap.share()
     from wakeline.server.app import serve, signing_in
     from wakeline.workspace.demo import lay_out, make_first_run
 

@@ -5,13 +5,19 @@ import time
 from contextlib import suppress
 
 _TRIM_EVERY_S = 1.0
+_M_ARENA_MAX = -8
 
 _trimmed_at = 0.0
 
 
+def share() -> None:
+    """Before there are threads. With one arena, what one thread has freed serves the next."""
+    _ask_glibc("mallopt", _M_ARENA_MAX, 1)
+
+
 def trim() -> None:
     """Return what is free to the system. It takes a millisecond or two."""
-    ask_glibc("malloc_trim", 0)
+    _ask_glibc("malloc_trim", 0)
 
 
 def trim_now_and_then() -> None:
@@ -21,7 +27,7 @@ def trim_now_and_then() -> None:
         trim()
 
 
-def ask_glibc(function: str, *arguments: int) -> None:
+def _ask_glibc(function: str, *arguments: int) -> None:
     """With another library, nothing happens."""
     with suppress(AttributeError, OSError, TypeError):
         getattr(ctypes.CDLL(None), function)(*arguments)

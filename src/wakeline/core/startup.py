@@ -20,7 +20,10 @@ def spare_the_collector() -> None:
 
 
 def keep_pauses_short() -> None:
-    """Once rows may come. The collector stops all threads, for longer the more it has to scan."""
+    """Once rows may come. The collector stops all threads, for longer the more it has to scan.
+
+    Left as it was at the start, it would also let garbage pile up for days.
+    """
     if gc.get_threshold()[0] > _ALLOCATIONS_WHILE_LIVE:
         gc.collect(1)
         # The middle generation soon follows, or all that the first rows load would pile up there.

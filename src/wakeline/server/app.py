@@ -24,6 +24,7 @@ from wakeline.connectors.http import bound, url_of
 from wakeline.connectors.http.routes import INGEST, Ingest, health
 from wakeline.connectors.http.server import serving
 from wakeline.core.logs import heading, printable
+from wakeline.core.startup import keep_pauses_short
 from wakeline.plugin.inputs import Feed
 from wakeline.plugin.receiving import Inbox
 from wakeline.server import basemap, console, gis, metrics
@@ -111,6 +112,7 @@ def serve(
         # So that a mistake in workspace.yaml shows now.
         address()
         with serving(application(workspace), sock):
+            keep_pauses_short()
             print(greeting(url, workspace), file=sys.stderr, flush=True)
             if opening:
                 opening(workspace, stop)

@@ -20,6 +20,7 @@ from wakeline.analytic.config.yaml_file import YamlFile
 from wakeline.analytic.planning.live_sources import longest_load_s
 from wakeline.analytic.schedule import Schedule
 from wakeline.connectors.local_files import Stamps, parts_of, stamps_of
+from wakeline.core import heap
 from wakeline.core.alarms import Alarms
 from wakeline.core.clock import wall_time
 from wakeline.core.errors import ConfigError, RunError, suggest
@@ -44,6 +45,7 @@ from wakeline.workspace.worker.messages import Tapped
 
 _TEND_EVERY_S = 0.5
 _MAINTAIN_EVERY_S = 3.0
+_TRIM_EVERY_S = 30.0
 
 
 class Workspace:
@@ -90,6 +92,7 @@ class Workspace:
             (self._tend, self._changed, _TEND_EVERY_S),
             (self._maintain_layers, self._closing, _MAINTAIN_EVERY_S),
             (self.alerts.prune, self._closing, _MAINTAIN_EVERY_S),
+            (heap.trim, self._closing, _TRIM_EVERY_S),
         )
         self._threads = [Thread(target=self._repeat, args=each, daemon=True) for each in tasks]
         for thread in self._threads:

@@ -9,7 +9,6 @@ from wakeline.core import heap
 
 # For the page caches of all its files together. Each would fill 2 MB of its own.
 _SQLITE_BYTES = 12 * 2**20
-_M_ARENA_MAX = -8
 # Polars' allocator, which would keep some of every size for each of hundreds of threads.
 _JEMALLOC = "_RJEM_MALLOC_CONF"
 
@@ -19,8 +18,7 @@ def be_thrifty() -> None:
     os.environ[_JEMALLOC] = ",".join(filter(None, [os.environ.get(_JEMALLOC), "tcache_max:1024"]))
     with closing(sqlite3.connect(":memory:")) as database:
         database.execute(f"PRAGMA soft_heap_limit = {_SQLITE_BYTES}")
-    # With one arena, what one thread has freed serves the next.
-    heap.ask_glibc("mallopt", _M_ARENA_MAX, 1)
+    heap.share()
 
 
 def give_back(*, has_garbage: bool) -> None:
