@@ -5,7 +5,7 @@
 Tracks come and go under a `time_window`, and some of their rows come late. One analytic takes all
 rows, and the others a twentieth. A webhook keeps failing and coming back, alerts open and clear,
 visitors come to a public map and leave, a client never reads its stream, and a scheduled analytic
-reads the new rows of a layer each minute.
+reads the new rows of a layer each minute. Rows and alerts expire, so they are collected meanwhile.
 """
 
 import argparse
@@ -18,9 +18,11 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from threading import Thread
+from threading import Event, Lock, Thread
 from typing import NamedTuple
 
 import numpy as np
@@ -47,10 +49,16 @@ MOST_GROWTH = 1.1
 PEAK = 0.95
 # What takes hardly any room may well double by chance.
 LEAST_GROWTH_MB = 0.5
-# These have bounds that no setting brings within a soak, or keep every row for the accounting.
-FILLING = ("map_events_mb", "alerts_mb", "layer_rows_mb")
 # The defaults are a day, and no limit for a layer.
-SETTINGS = {"feeds": "1 min", "latest": "2 min", "correct_late": "2 min", "time_window": "45 s"}
+SETTINGS = {
+    "feeds": "1 min",
+    "latest": "2 min",
+    "history": "5 min",
+    "correct_late": "2 min",
+    "time_window": "45 s",
+}
+# Rows are collected once they are this old: all corrected and copied, and none expired.
+SETTLED, COLLECT_EVERY_S = timedelta(minutes=3), 60
 # The tables of an analytic's state, by what they hold.
 TABLES = {
     "journals_mb": ("journal_blocks", "journal_frames", "history_rows"),
@@ -168,6 +176,7 @@ def write_workspace(folder: Path, webhook: Webhook, analytics: int) -> None:
     vans = {"type": "http", "track": "id", "time": "t", "x": "lon", "y": "lat"}
     vans["retain"] = SETTINGS["feeds"]
     window, corrected = ({name: SETTINGS[name]} for name in ("time_window", "correct_late"))
+    layer = {"type": "layer", "retain": SETTINGS["history"]}
     latest = {"type": "layer", "from": "vans", "name": "latest", "keep": "latest", "public": True}
     receiver = f"127.0.0.1:{webhook.server_port}"
     hook = {"type": "webhook", "from": "visits", "url": f"http://{receiver}", "corrections": "all"}
@@ -181,17 +190,18 @@ def write_workspace(folder: Path, webhook: Webhook, analytics: int) -> None:
             },
         },
         "outputs": {
-            "history": {"type": "layer", "from": "vans", "name": "history"},
+            "history": {**layer, "from": "vans", "name": "history"},
             "latest": {**latest, "retain": SETTINGS["latest"]},
-            "events": {"type": "layer", "from": "visits", "name": "events"},
+            "events": {**layer, "from": "visits", "name": "events"},
             "hook": hook,
+            "inbox": {"type": "alert", "from": "visits"},
             "people": {"type": "alert", "from": "grave", "to": f"json://{receiver}/people"},
         },
     }
     small = {
         f"small_{number}": {
             "steps": {"visits": {"tool": "geofence", "from": "few", "with": "some", **window}},
-            "outputs": {"events": {"type": "layer", "name": f"small_{number}"}},
+            "outputs": {"events": {**layer, "name": f"small_{number}"}},
             **corrected,
         }
         for number in range(analytics - 1)
@@ -199,7 +209,7 @@ def write_workspace(folder: Path, webhook: Webhook, analytics: int) -> None:
     scheduled = {
         "schedule": {"every": "1 min"},
         "sources": {"new": {"type": "layer", "name": "history", "new_rows_only": True}},
-        "outputs": {"copy": {"type": "layer", "name": "copy", "write": "append"}},
+        "outputs": {"copy": {**layer, "name": "copy", "write": "append"}},
     }
     write_items(
         folder,
@@ -227,6 +237,56 @@ class Visitor(Thread):
             leaves = time.monotonic() + VISIT_S
             while time.monotonic() < leaves:
                 self.updates += isinstance(stream.recv(), bytes)
+
+
+class Ledger:
+    """All the rows that the layers have held, and all the alerts that there have been."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace, self._lock, self._closed = workspace, Lock(), Event()
+        self._rows = defaultdict[str, list[pl.DataFrame]](list)
+        self._collected_until = datetime.now(UTC) - SETTLED
+        # By id: its output, its visit and its status.
+        self._alerts = dict[int, tuple[str, str, str]]()
+        Thread(target=self._collect, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+
+    def rows(self, layer: str) -> pl.DataFrame:
+        with self._lock:
+            return pl.concat([*self._rows[layer], self._uncollected(layer)], how="diagonal_relaxed")
+
+    def alerts(self) -> pl.DataFrame:
+        with self._lock:
+            self._note_alerts()
+            alerts = list(self._alerts.values())
+        return pl.DataFrame(alerts, ["output", "visit", "status"], orient="row")
+
+    def _collect(self) -> None:
+        while not self._closed.wait(COLLECT_EVERY_S):
+            with self._lock:
+                until = datetime.now(UTC) - SETTLED
+                for log in self._workspace.glob("layers/*/history/_delta_log"):
+                    layer = log.parent.parent.name
+                    self._rows[layer].append(self._uncollected(layer).filter(pl.col("t") < until))
+                self._collected_until = until
+                self._note_alerts()
+
+    def _uncollected(self, layer: str) -> pl.DataFrame:
+        rows = pl.scan_delta(str(self._workspace / "layers" / layer / "history"))
+        counted = pl.col("^(t|n|fence_id|event|cause|visit_id)$")
+        return rows.filter(pl.col("t") >= self._collected_until).select(counted).collect()
+
+    def _note_alerts(self) -> None:
+        query = "SELECT a.id, output, episode, status FROM alerts a JOIN rules ON rules.id = rule"
+        with read_only(self._workspace / ".wakeline" / "alerts.sqlite") as database:
+            self._alerts |= {row[0]: row[1:] for row in database.execute(query)}
+
+
+def read_only(file: Path) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True))
 
 
 def stalled_client(server: Served) -> socket.socket:
@@ -265,7 +325,7 @@ def disk(workspace: Path) -> Sample:
             sizes[kind_of(file.relative_to(workspace))] += file.stat().st_size / 1e6
     sizes["state_mb"] = sum(size for kind, size in sizes.items() if not kind.startswith("layer"))
     for file in workspace.glob(".wakeline/analytics/*/state.sqlite"):
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as database:
+        with read_only(file) as database:
             present = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
             for kind, tables in TABLES.items():
                 for table in present.intersection(tables):
@@ -315,11 +375,11 @@ def drive(server: Served, fleet: Fleet, seconds: float) -> tuple[list[Sample], i
     return samples, len(visitors)
 
 
-def account(server: Served, made: pl.DataFrame, webhook: Webhook, analytics: int) -> dict[str, int]:
-    """Every row is in both layers once, and each analytic's events are the peer's."""
-
-    def stored(layer: str) -> pl.DataFrame:
-        return pl.read_delta(str(server.folder / "layers" / layer / "history"))
+def account(
+    server: Served, made: pl.DataFrame, webhook: Webhook, ledger: Ledger, analytics: int
+) -> dict[str, int]:
+    """Every row was in both layers once, and each analytic's events are the peer's."""
+    stored = ledger.rows
 
     def peers(rows: pl.DataFrame, fences: str) -> list[tuple]:
         found, _ = shapely_peer.follow(rows, server.folder / "data" / f"{fences}.geojson")
@@ -333,14 +393,16 @@ def account(server: Served, made: pl.DataFrame, webhook: Webhook, analytics: int
     def settle(layer: str, expected: list[tuple]) -> None:
         eventually(lambda: crossings(layer) == expected, f"the events of {layer}", PATIENCE_S)
 
-    def alerts() -> dict[str, int] | None:
-        """Once each visit has one, which is open for as long as the visit is."""
-        counts = server.client.get("/api/alerts?limit=0").json()["counts"]
-        events = stored("events").filter(pl.col("fence_id").is_in(ALERTING_FENCES))
-        visits, ended = events["visit_id"].n_unique(), events["event"].is_in(["exit", "lost"]).sum()
-        return counts if (counts["open"], counts["cleared"]) == (visits - ended, ended) else None
+    def has_alerts(output: str, is_wanted: pl.Expr) -> bool:
+        """Whether each visit has had one, which is open for as long as the visit is."""
+        visits = stored("events").filter(is_wanted).group_by(visit="visit_id")
+        has_ended = pl.col("event").is_in(["exit", "lost"]).any()
+        due = visits.agg(status=has_ended.replace_strict({True: "cleared", False: "open"}))
+        alerts = ledger.alerts().filter(output=output).remove(status="withdrawn")
+        return alerts["visit", "status"].sort("visit").equals(due.sort("visit"))
 
     expected, of_few = peers(made, "fences"), peers(few(made), "some")
+    is_grave = pl.col("fence_id").is_in(ALERTING_FENCES)
     settle("events", expected)
     for number in range(analytics - 1):
         settle(f"small_{number}", of_few)
@@ -348,14 +410,18 @@ def account(server: Served, made: pl.DataFrame, webhook: Webhook, analytics: int
         eventually(lambda layer=layer: stored(layer).height >= made.height, layer, PATIENCE_S)
         assert stored(layer)["n"].sort().equals(made["n"]), f"the rows of {layer}"
     eventually(lambda: webhook.standing() == expected, "the webhook's events", PATIENCE_S)
-    inbox = eventually(alerts, "an alert for each visit", PATIENCE_S)
+    for output, is_wanted in (("inbox", pl.lit(True)), ("people", is_grave)):
+        eventually(partial(has_alerts, output, is_wanted), f"the alerts of {output}", PATIENCE_S)
+    alerts = ledger.alerts()
+    standing = alerts.remove(status="withdrawn")
     runs = server.client.get("/api/analytics/scheduled/runs").json()
     return {
         "events": len(expected),
         "corrections": sum(bool(revision) for *_, revision in webhook.events.values()),
         "repeats": webhook.times.total() - len(webhook.times),
-        "alerts": inbox["open"] + inbox["cleared"],
-        "withdrawn": inbox["withdrawn"],
+        "alerts": standing.filter(output="inbox").height,
+        "grave_alerts": standing.filter(output="people").height,
+        "withdrawn": alerts.height - standing.height,
         "messages": webhook.messages,
         "runs": sum(run["state"] == "succeeded" for run in runs),
     }
@@ -365,7 +431,7 @@ def figures(minutes: float = 30, analytics: int = 30) -> Soak:
     with tempfile.TemporaryDirectory() as scratch, Webhook() as webhook:
         folder = Path(scratch, "workspace")
         write_workspace(folder, webhook, analytics)
-        with served(folder) as server:
+        with served(folder) as server, closing(Ledger(folder)) as ledger:
 
             def running() -> int:
                 return sum(each["state"] == "running" for each in live_statuses(server))
@@ -374,7 +440,7 @@ def figures(minutes: float = 30, analytics: int = 30) -> Soak:
             fleet = Fleet()
             samples, visitors = drive(server, fleet, minutes * 60)
             webhook.flaps, made = False, pl.concat(fleet.made)
-            counts = account(server, made, webhook, analytics)
+            counts = account(server, made, webhook, ledger, analytics)
             partings = sorted({*re.findall(r"\] (.*) It gets a process", server.log)})
         webhook.shutdown()
     counts |= {"rows": made.height, "late": fleet.late, "tracks": made["id"].n_unique()}
@@ -400,8 +466,8 @@ def main() -> None:
     parser.add_argument("--analytics", type=int, default=30)
     soak = figures(**vars(parser.parse_args()))
     print(json.dumps(soak._asdict()))
-    if growing := [name for name in soak.growing if name not in FILLING]:
-        sys.exit(f"Still growing: {', '.join(growing)}")
+    if soak.growing:
+        sys.exit(f"Still growing: {', '.join(soak.growing)}")
 
 
 if __name__ == "__main__":
