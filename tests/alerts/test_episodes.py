@@ -194,6 +194,42 @@ def test_a_late_row_opens_an_alert_whose_end_has_passed(watch):
     assert watch.seen == [("a: only", "cleared")]
 
 
+LATER = {"later": {"tool": "delay", "by": "5 s"}}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        SPEEDING | only("v > 90"),
+        SPEEDING | LATER | only("v > 90"),
+        SPEEDING | only("v > 90") | LATER,
+        SPEEDING | only("v > 90") | {"once": {"tool": "deduplicate", "key": "v"}},
+    ],
+)
+def test_so_it_does_after_its_track_was_silent_for_days(watch, steps):
+    watch.run(steps).send((0, OUTSIDE, "a", 60), (20,))
+    watch.wait(4 * DAY // SECOND)
+    watch.store.prune(watch.now)
+    watch.send_late((10, OUTSIDE, "a", 99))
+    watch.wait(31)
+    assert [(a["status"], a["ended"]) for a in watch.alerts] == [
+        ("cleared", watch.start + 20 * SECOND)
+    ]
+
+
+def test_ends_that_a_filter_leaves_without_an_alert_take_no_room(watch):
+    watch.run(VISITS | only("id = 'a'"))
+    watch.send(*((t, lon, track) for t, lon in enumerate([INSIDE, OUTSIDE]) for track in "abc"))
+    assert watch.seen == [("a is inside Yard", "cleared")]
+    assert watch.store.run("SELECT DISTINCT track FROM sightings") == [("a",)]
+
+
+def test_an_end_that_overtakes_its_start_clears_it(watch):
+    watch.run(VISITS | only("event = 'enter'") | LATER).send((0,), (1, INSIDE), (2,))
+    watch.wait(10)
+    assert watch.seen == [("a entered Yard", "cleared")]
+
+
 def standing(alerts):
     return sorted(
         (a["track"], a["began"], a["ended"] or 0, a["title"])
@@ -308,13 +344,25 @@ def test_retention_drops_only_what_is_over(watch, monkeypatch):
     watch.answer("closed", 4)
     monkeypatch.setattr(store, "MOST_KEPT", 2)
     watch.store.prune(wall_time())
+    assert len(watch.alerts) == 5, "a late row would open it again"
+    watch.store.prune(wall_time() + DAY)
     assert [each["track"] for each in watch.alerts] == ["a", "b", "d", "e"]
+    assert not watch.store.run("SELECT 1 FROM sightings WHERE track = 'c'")
     watch.store.prune(wall_time() + 91 * DAY)
     assert [status for _, status in watch.seen] == ["acknowledged", "open"]
     for table in ("history", "sightings"):
         assert watch.store.run(f"SELECT count(*) FROM {table}") == [(2 + (table == "history"),)]
     watch.send((20,))
     assert watch.seen[0][1] == "cleared"
+
+
+def test_a_flood_is_pruned_as_it_comes(watch, monkeypatch):
+    monkeypatch.setattr(store, "MOST_KEPT", 5)
+    monkeypatch.setattr(store, "_FEWEST_NEW_ENTRIES", 10)
+    watch.run(VISITS, more={"correct_late": "0 s"})
+    for second in range(0, 40, 2):
+        watch.send((second, INSIDE), (second + 1,))
+    eventually(lambda: len(watch.alerts) <= 10)
 
 
 def test_a_damaged_store_keeps_the_rows_waiting(tmp_path):

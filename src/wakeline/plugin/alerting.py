@@ -2,7 +2,7 @@
 
 Its rows have the marks of `Events`. The row that ends a visit, incident or gap reaches it whatever
 the step is set to emit, and whatever the steps between leave out: if need be once more, with no
-fields, as a BARE_END.
+fields, as a BARE_END. That comes again behind any correction that may open an alert.
 """
 
 from abc import ABC
@@ -55,6 +55,8 @@ class AlertRule:
     is_all_episodic: bool
     # Whether the user has picked out ends, as in "a van has left", so that one may open an alert.
     ends_are_news: bool
+    # Whether an end is sure to follow any row that opens an alert, so that none need be kept ready.
+    ends_come_last: bool = False
 
     @property
     def is_filtered(self) -> bool:

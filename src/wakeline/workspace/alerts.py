@@ -10,7 +10,7 @@ from pathlib import Path
 from wakeline.connectors.alert import AlertOutput
 from wakeline.connectors.alert.courier import Courier
 from wakeline.core.alarms import Alarm
-from wakeline.core.clock import surely_past, wall_time
+from wakeline.core.clock import wall_time
 from wakeline.core.units import MINUTE
 from wakeline.store.alerts.inbox import Inbox
 from wakeline.store.alerts.messages import MessageQueue, explain_unserved
@@ -20,7 +20,6 @@ from wakeline.workspace.deploy.version import Version
 # A message that waits longer raises an alarm.
 PATIENCE = MINUTE
 _REVIEW_EVERY_S = 2.0
-_PRUNE_EVERY_S = 3600.0
 _NO_OUTPUT = "Its analytic is not valid, or no longer has this output."
 
 
@@ -34,7 +33,7 @@ class AlertDesk:
         self._couriers: dict[str, tuple[Version, dict[str, list[Courier]]]] = {}
         # By analytic.
         self.alarms: dict[str, list[Alarm]] = {}
-        self._review_at = self._prune_at = 0.0
+        self._review_at = 0.0
         # Where people open the console, once that is served.
         self.address: Callable[[], str] | None = None
 
@@ -94,6 +93,5 @@ class AlertDesk:
 
     def prune(self) -> None:
         """It takes a while, so another thread calls it."""
-        if time.monotonic() >= self._prune_at and self._store.path.exists():
-            self._prune_at = time.monotonic() + _PRUNE_EVERY_S
-            self._pruned.prune(surely_past(wall_time()))
+        if self._store.path.exists():
+            self._pruned.prune_if_due()

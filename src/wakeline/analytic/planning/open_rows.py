@@ -126,6 +126,10 @@ class OpenRows:
             if isinstance(output := self._definition.outputs[name], KeepingOutput):
                 is_final = origin in graph.schemas and origin not in unsteady
                 output.expect(final_keys=is_final, opened_by=self._opening[name])
+            elif isinstance(output, AlertingOutput):
+                has_bare_ends = self._definition.is_live and origin in self._detours
+                come_last = has_bare_ends and _keeps_order(graph, output.rule)
+                output.follow(replace(output.rule, ends_come_last=come_last))
 
     def _having_ends(self, name: str, output: str) -> Set[str]:
         """The lowest steps, from this one up, that give every row which ends something."""
@@ -177,6 +181,17 @@ class OpenRows:
         self._detours |= {name: _Detour(_OnlyEnds(), [step]) for name, step in ends.items()}
         self._detours[rejoined] = _Detour(_Rejoin(), [others, *ends])
         return rejoined
+
+
+def _keeps_order(graph: Graph, rule: AlertRule) -> bool:
+    """Whether the steps on the way to an alert hold no row back, and leave each with its track."""
+    above = {rule.origin}
+    for node in reversed(graph.nodes):
+        if node.point in above and node.step not in rule.episodic:
+            if node.rekeys or not isinstance(node.operator, RowOperator | MergeOperator):
+                return False
+            above.update(node.inputs)
+    return rule.origin in graph.schemas
 
 
 def _keeps_keys(tool: Tool, context: Context) -> bool:

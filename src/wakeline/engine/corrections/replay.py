@@ -24,7 +24,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 
-from wakeline.core.columns import NOW, ORDER, OWNER, RESULT, RETRACTED, REVISION, TIME, TRACK
+from wakeline.core.columns import ADDED, NOW, ORDER, OWNER, RESULT, RETRACTED, REVISION, TIME, TRACK
 from wakeline.core.digest import digest_texts
 from wakeline.core.errors import ConfigError
 from wakeline.core.frames import frame_of, repeated, rows_at, with_series
@@ -61,7 +61,9 @@ from wakeline.engine.results import (
     with_known_identities,
 )
 from wakeline.engine.segments import Segment, sent_log
+from wakeline.plugin.events import EPISODE
 from wakeline.plugin.operators import TrackOperator
+from wakeline.plugin.output import BARE_END
 from wakeline.plugin.track_events import DUE
 
 T = TypeVar("T")
@@ -473,6 +475,8 @@ class Replay:
         retracted = corrections.filter(pl.col(REVISION) == RETRACTED).select(*IDENTITY, REVISION)
         self._journal.append(sent_log(point), retracted)
         self._journal.append(sent_log(point), new.filter(is_news))
+        if BARE_END in new and EPISODE in new:
+            corrections = pl.concat([corrections, _ends_again(corrections, new)], how="diagonal")
         # They leave now, after all that has left at this instant.
         now, order = (
             repeated(name, value, corrections.height)
@@ -551,6 +555,13 @@ class Replay:
             for number, point in enumerate(self._segment.entries)
             if (own := late.filter(pl.col(ENTRY) == number)).height
         ]
+
+
+def _ends_again(corrections: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+    """A late row may open an alert whose end passed weeks ago, and was then of no interest."""
+    opening = corrections.filter(pl.col(BARE_END).is_null(), pl.col(REVISION) != RETRACTED)
+    ends = results.filter(pl.col(BARE_END), pl.col(EPISODE).is_in(opening[EPISODE].implode()))
+    return ends.drop(MARK).with_columns(pl.lit(ADDED).alias(REVISION))
 
 
 def _joined(parts: Sequence[pl.DataFrame], today: Mapping[str, pl.DataType]) -> pl.DataFrame:

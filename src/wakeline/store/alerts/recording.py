@@ -2,7 +2,7 @@
 
 - The rows that stand are kept as *sightings*, and an alert is worked out from those of its episode.
   So neither their order nor a repeat matters, and a correction only has to swap one.
-- An end is kept for a while though it has no alert, since a late row may yet open one.
+- An end that has no alert is kept for a while, if a row that opens one may come after it.
 - A late row that moves an episode's start gives it another id. Its alert follows, with its answers.
 - Rows that are on time are stored, and open and clear their alerts, a batch at a time.
 """
@@ -14,9 +14,16 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from wakeline.core.columns import CHANGED, RETRACTED, REVISION
-from wakeline.core.units import DAY, HOUR, NEVER, SECOND
+from wakeline.core.units import HOUR, NEVER, SECOND
 from wakeline.store.alerts import messages
-from wakeline.store.alerts.store import AMONG, IS_IN_BETWEEN, AlertStore, as_json
+from wakeline.store.alerts.store import (
+    AMONG,
+    HAS_NO_ALERT,
+    IS_IN_BETWEEN,
+    SPARE_TIME,
+    AlertStore,
+    as_json,
+)
 
 # `single` is an episode by itself. An `event` begins one, or is such as `dwell`. A `bare end` may
 # open no alert. Of `ongoing` rows, the first and the last are kept, and others until they expire.
@@ -181,6 +188,14 @@ class Recorder:
         self.store.settle([*ends, *(e.alert for e in courses if e.alert and not e.first)], now)
         return opened
 
+    def drop_lone_ends(self, rows: pl.DataFrame) -> None:
+        """After `record`, of the same rows. A filter may leave most ends without an alert."""
+        episodes = rows.filter(role="bare end")["episode"].to_list()
+        self.store.run(
+            f"DELETE FROM sightings WHERE episode {AMONG} AND rule = ? AND {HAS_NO_ALERT}",
+            *(as_json(episodes), self.rule),
+        )
+
     def titles(self, ids: list[int]) -> list[Opened]:
         found = self.store.run(f"SELECT id, title FROM alerts WHERE id {AMONG}", as_json(ids))
         return [Opened(*each) for each in found]
@@ -213,12 +228,12 @@ class Recorder:
         if revision == CHANGED:
             run(f"UPDATE OR REPLACE sightings SET episode = ? WHERE {_FOUND}", end.episode, *key)
         # For so long, it is FOUND again if it does go on.
-        elif run(f"SELECT 1 FROM sightings WHERE {_FOUND} AND expires > ?", *key, now + DAY):
+        elif run(f"SELECT 1 FROM sightings WHERE {_FOUND} AND expires > ?", *key, now + SPARE_TIME):
             self._add([end._replace(role="bare end", result=None)], now)
 
     def _add(self, rows: Iterable[Sequence[object]], now: int) -> None:
         """Each is a `Sighting`, and takes the place of one that it repeats."""
-        expires = now + self.correct_late + DAY
+        expires = now + self.correct_late + SPARE_TIME
         into = f"sightings (rule, expires, {_COLUMNS}) VALUES ({self.rule}, {expires}, {_PLACES})"
         self.store.database.run_many(f"REPLACE INTO {into}", rows)
 

@@ -5,6 +5,7 @@
 - An alert that is open or acknowledged is kept for ever.
 """
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from threading import Lock
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import orjson
 import polars as pl
 
+from wakeline.core.clock import surely_past, wall_time
 from wakeline.core.folders import STATE
 from wakeline.core.units import DAY
 from wakeline.plugin.alerting import AlertRule
@@ -29,6 +31,10 @@ Happening = Literal[
 KEPT_FOR = 90 * DAY
 MOST_KEPT = 100_000
 _DROPPED_AT_ONCE = 2_000
+# How long sightings outlast `correct_late`.
+SPARE_TIME = DAY
+# Pruning reads all alerts, so it waits an hour, or until their histories have grown by a part.
+_PRUNE_EVERY_S, _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES = 3600.0, 10, 10_000
 
 AMONG = "IN (SELECT value FROM json_each(?))"
 _ONGOING = """SELECT {}(time) FROM sightings AS others WHERE others.episode = sightings.episode
@@ -37,6 +43,8 @@ _ONGOING = """SELECT {}(time) FROM sightings AS others WHERE others.episode = si
 IS_IN_BETWEEN = (
     f"role = 'ongoing' AND time > ({_ONGOING.format('min')}) AND time < ({_ONGOING.format('max')})"
 )
+HAS_NO_ALERT = """NOT EXISTS (
+    SELECT 1 FROM alerts WHERE episode = sightings.episode AND alerts.rule = sightings.rule)"""
 
 _SETTLE = f"""UPDATE alerts SET touched = ?, status = CASE
     WHEN is_withdrawn THEN 'withdrawn'
@@ -47,11 +55,14 @@ _SETTLE = f"""UPDATE alerts SET touched = ?, status = CASE
 _CALL_OFF = f"""UPDATE messages INDEXED BY messages_by_alert SET state = 'cancelled'
     WHERE alert {AMONG} AND state = 'waiting' AND kind IN ('reminder', 'escalation')
     AND (SELECT status FROM alerts WHERE id = alert) != 'open'"""
-_OUTDATED = """SELECT id FROM (
+# One that may yet be corrected stays, or the correction would open it again.
+_OUTDATED = f"""SELECT id FROM (
         SELECT id, touched, row_number() OVER (ORDER BY touched DESC) AS place FROM alerts
-        WHERE status IN ('cleared', 'closed', 'withdrawn'))
-    WHERE touched < ?
-    OR (place > ? AND id NOT IN (SELECT alert FROM messages WHERE state = 'waiting'))"""
+        WHERE status IN ('cleared', 'closed', 'withdrawn')) AS over
+    WHERE touched < ?1 - {KEPT_FOR} OR (place > ?2
+        AND id NOT IN (SELECT alert FROM messages WHERE state = 'waiting')
+        AND NOT EXISTS (SELECT 1 FROM alerts JOIN sightings USING (episode, rule)
+            WHERE alerts.id = over.id AND expires > ?1 + {SPARE_TIME}))"""
 
 
 def as_json(value: object) -> str:
@@ -81,6 +92,8 @@ class AlertStore:
         self.path = root / STATE / "alerts.sqlite"
         self._database: Database | None = None
         self._lock = Lock()
+        # By the clock, and by the number of the last entry in any history.
+        self._prune_at = 0.0, 0
 
     @property
     def database(self) -> Database:
@@ -150,22 +163,30 @@ class AlertStore:
         self.run(_SETTLE, now, as_json(ids))
         self.run(_CALL_OFF, as_json(ids))
 
+    def prune_if_due(self) -> None:
+        ((last,),) = self.run("SELECT ifnull(max(number), 0) FROM history")
+        if time.monotonic() >= self._prune_at[0] or last >= self._prune_at[1]:
+            ((kept,),) = self.run("SELECT count(*) FROM alerts")
+            entries = max(kept // _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES)
+            self._prune_at = time.monotonic() + _PRUNE_EVERY_S, last + entries
+            self.prune(surely_past(wall_time()))
+
     def prune(self, now: int) -> None:
-        outdated = [number for (number,) in self.run(_OUTDATED, now - KEPT_FOR, MOST_KEPT)]
+        outdated = [number for (number,) in self.run(_OUTDATED, now, MOST_KEPT)]
         for start in range(0, len(outdated), _DROPPED_AT_ONCE):
             with self.database.transaction():
                 # A correction may have opened one again since.
                 gone = self.run(
                     f"DELETE FROM alerts WHERE id {AMONG}"
-                    " AND status NOT IN ('open', 'acknowledged') RETURNING id",
+                    " AND status NOT IN ('open', 'acknowledged') RETURNING id, episode, rule",
                     as_json(outdated[start : start + _DROPPED_AT_ONCE]),
                 )
                 for table in ("history", "messages"):
-                    ids = as_json([number for (number,) in gone])
+                    ids = as_json([number for number, *_ in gone])
                     self.run(f"DELETE FROM {table} WHERE alert {AMONG}", ids)
+                self.database.run_many(
+                    "DELETE FROM sightings WHERE episode = ? AND rule = ?", (e[1:] for e in gone)
+                )
         self.run("DELETE FROM deliveries WHERE at < ?", now - KEPT_FOR)
-        self.run(
-            f"DELETE FROM sightings WHERE expires < ? AND ({IS_IN_BETWEEN} OR NOT EXISTS (SELECT 1"
-            " FROM alerts WHERE episode = sightings.episode AND alerts.rule = sightings.rule))",
-            now,
-        )
+        expired = f"expires < ? AND ({IS_IN_BETWEEN} OR {HAS_NO_ALERT})"
+        self.run(f"DELETE FROM sightings WHERE {expired}", now)
