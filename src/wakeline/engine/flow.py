@@ -35,6 +35,7 @@ from wakeline.engine.outcome import Outcome
 from wakeline.engine.prefetch import prefetch
 from wakeline.engine.results import (
     IDENTITY,
+    MET,
     TIE,
     as_shown,
     entering,
@@ -76,7 +77,7 @@ BATCHES_UNDER_WAY = 3
 _MOST_CRASHING_ROWS = 100
 _FAILURES_IN_A_ROW = 10
 # What a row may have between segments, beside the columns of its schema.
-_CORRECTABLE = {RESULT: pl.UInt64(), REVISION: pl.String(), TIE: pl.Int64()}
+_CORRECTABLE = {RESULT: pl.UInt64(), REVISION: pl.String(), TIE: pl.Int64(), MET: pl.Int64()}
 
 
 @dataclass(frozen=True)

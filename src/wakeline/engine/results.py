@@ -51,6 +51,9 @@ IDENTITY = {RESULT: pl.UInt64(), OWNER: pl.UInt64()}
 _OWNERS_OF_TRACKLESS = 1024
 # On corrections that go on to other steps: orders those of one track and time as they were made.
 TIE = f"{HIDDEN}order in time"
+# Likewise: when its row would have arrived, to meet the steps that it met above. A lower step sees
+# too few of a track's rows to tell.
+MET = f"{HIDDEN}met"
 # In place of CHANGED, on a result that has only been given a TIE.
 RESTATED = "restated"
 _PLACE = f"{HIDDEN}place among results"
@@ -99,7 +102,7 @@ def salted(rows: pl.DataFrame, salt: str) -> pl.DataFrame:
 def without_corrections(rows: pl.DataFrame) -> pl.DataFrame:
     if REVISION not in rows:
         return rows
-    return rows.filter(rows[REVISION].is_null()).drop(REVISION, TIE, strict=False)
+    return rows.filter(rows[REVISION].is_null()).drop(REVISION, TIE, MET, strict=False)
 
 
 def as_shown(rows: pl.DataFrame) -> pl.DataFrame:
@@ -107,7 +110,7 @@ def as_shown(rows: pl.DataFrame) -> pl.DataFrame:
     if REVISION not in rows:
         return rows
     is_inner = rows[REVISION].is_in([REPLACED, RESTATED]).fill_null(False)
-    return rows.filter(~is_inner).drop(TIE, strict=False)
+    return rows.filter(~is_inner).drop(TIE, MET, strict=False)
 
 
 def happened(rows: pl.DataFrame) -> pl.Series:

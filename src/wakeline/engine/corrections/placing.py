@@ -5,7 +5,7 @@ version of the analytic the row meets.
 
 - A row that came on time keeps the place at which it arrived, so it meets what it met then.
 - A late row is placed at its own time, between its neighbours. That is noted in the journal, and it
-  stays there in every later replay.
+  stays there in every later replay. A correction from a segment above is placed as it was there.
 - So the clock may run further between two rows than their own times do. Ceilings keep a track's
   timers from firing for that reason.
 """
@@ -36,7 +36,7 @@ from wakeline.core.units import NEVER
 from wakeline.engine.corrections.journal import MARK, PLACE, SINCE
 from wakeline.engine.keyed.clock import RECORDED
 from wakeline.engine.outages import BACKLOG_WAIT
-from wakeline.engine.results import TIE
+from wakeline.engine.results import MET, TIE
 
 # The PLACE of a late row until it has one. That of a row that came on time is null.
 UNPLACED = -NEVER
@@ -59,7 +59,7 @@ def keys_of(entries: Sequence[pl.DataFrame]) -> pl.DataFrame:
     for number, rows in enumerate(entries):
         size = rows.height
         time = rows[TIME] if TIME in rows else repeated(TIME, 0, size)
-        own = [rows[name] for name in (OWNER, RESULT, *_STAMPS, REVISION, TIE)]
+        own = [rows[name] for name in (OWNER, RESULT, *_STAMPS, REVISION, TIE, MET)]
         numbers = repeated(ENTRY, number, size), pl.Series(ROW, np.arange(size))
         parts.append(frame_of([*own, time, *numbers]))
     return pl.concat(parts)
@@ -94,6 +94,8 @@ class _Rows(NamedTuple):
 
     owners: Digests
     times: Ints
+    # Its MET, or else its time.
+    met: Ints
     nows: Ints
     orders: Ints
     # How long its entry's rows were held back.
@@ -121,6 +123,7 @@ class Placed:
         rows = _Rows(
             frozen(keys[OWNER].to_numpy()),
             ints(keys[TIME]),
+            ints(keys[MET].fill_null(keys[TIME])),
             ints(keys[NOW]),
             ints(keys[ORDER]),
             frozen(np.array(lags)[ints(keys[ENTRY])]),
@@ -203,7 +206,8 @@ def compiling() -> Future[None]:
     def call_each() -> None:
         none, owners = frozen(np.zeros(0, np.int64)), frozen(np.zeros(0, np.uint64))
         changed, marks = np.zeros(0, np.int64), frozen(np.zeros(1, np.int64))
-        _place(_Rows(owners, none, none, none, none, none, changed, changed, changed), marks, marks)
+        rows = _Rows(owners, none, none, none, none, none, none, changed, changed, changed)
+        _place(rows, marks, marks)
         _ceilings(
             Ceilings(owners, none, none, none, none, owners, none, none, 0, 0), owners, none, 0
         )
@@ -302,6 +306,7 @@ def _place(rows: _Rows, numbers: Ints, clocks: Ints) -> None:
         goes_on = goes_on and rows.places[at] == now and time - rows.times[at - 1] > 2 * passed
         in_backlog = goes_on or rows.places[at] == UNPLACED
         if in_backlog:
+            latency = now - rows.lags[at] - rows.met[at]
             is_recorded = latency > RECORDED and now - latency < place
             rows.places[at] = min(max(now if is_recorded else now - latency, place), now)
             # In an incremental run the clock goes back, and so a row arrives at its own time.

@@ -7,14 +7,14 @@ no other of its key is less than `remember` before it. That needs no snapshot an
 import numpy as np
 import polars as pl
 
-from wakeline.core.columns import NOW, ORDER, TIME
+from wakeline.core.columns import NOW, ORDER, RESULT, TIME
 from wakeline.core.frames import repeated, rows_at, with_series
 from wakeline.core.kernel import ints
 from wakeline.core.units import NEVER
 from wakeline.engine.corrections.journal import MARK, SINCE
 from wakeline.engine.corrections.placing import ROW, in_force, keys_of
 from wakeline.engine.corrections.replay import ROUNDS_THAT_YIELD, Correction, Replay, Work, alike
-from wakeline.engine.results import TIE, happened
+from wakeline.engine.results import MET, TIE, happened
 from wakeline.plugin.operators import OnceOperator
 
 _KEY, _TIME = pl.col("key"), pl.col("time")
@@ -60,6 +60,12 @@ class KeyReplay(Replay):
         runner.put(now.with_columns(pl.col("seen").fill_null(-NEVER)))
         rows_by_exit = {node.point: corrections} if corrections.height else {}
         return Correction(rows_by_exit, [], [], self._rows_read)
+
+    def _met(self, point: str, corrections: pl.DataFrame) -> pl.Series:
+        """It gives no row a place, so each keeps what it came with."""
+        (passed,) = self._made[point]
+        met = passed[RESULT, MET].unique(RESULT, keep="last")
+        return corrections[[RESULT]].join(met, RESULT, "left", maintain_order="left")[MET]
 
     def _compared(self, results: pl.DataFrame) -> pl.DataFrame:
         """No row has an effect on earlier ones, whose own predecessors may have been let go of."""

@@ -54,6 +54,7 @@ from wakeline.engine.outages import BACKLOG_WAIT
 from wakeline.engine.outcome import Outcome
 from wakeline.engine.results import (
     IDENTITY,
+    MET,
     TIE,
     differences,
     identified,
@@ -80,7 +81,7 @@ ROUNDS_THAT_YIELD = 3
 # Snapshots are taken again, each further from the next by a third of its age.
 _THINNING = 3
 _FEWEST_SNAPSHOTS = 16
-_LOGGED = {**IDENTITY, MARK: pl.Int64(), PLACE: pl.Int64(), TIE: pl.Int64(), REVISION: pl.String()}
+_LOGGED = {**IDENTITY, **dict.fromkeys((MARK, PLACE, TIE, MET), pl.Int64()), REVISION: pl.String()}
 
 
 class TooManyRowsError(Exception):
@@ -475,6 +476,8 @@ class Replay:
         retracted = corrections.filter(pl.col(REVISION) == RETRACTED).select(*IDENTITY, REVISION)
         self._journal.append(sent_log(point), retracted)
         self._journal.append(sent_log(point), new.filter(is_news))
+        if goes_on:
+            corrections = with_series(corrections, self._met(point, corrections))
         if BARE_END in new and EPISODE in new:
             corrections = pl.concat([corrections, _ends_again(corrections, new)], how="diagonal")
         # They leave now, after all that has left at this instant.
@@ -483,6 +486,9 @@ class Replay:
             for name, value in ((NOW, self._present().now), (ORDER, NEVER))
         )
         return with_series(corrections.drop(OWNER), now, order)
+
+    def _met(self, point: str, corrections: pl.DataFrame) -> pl.Series:
+        return (corrections[NOW] - self._live.lag_of(point)).alias(MET)
 
     def _compared(self, results: pl.DataFrame) -> pl.DataFrame:
         """Those that come after their track's snapshot."""
