@@ -244,6 +244,7 @@ def standing(alerts):
         VISITS,
         SPEEDING | only("v > 80"),
         VISITS | only("event = 'exit'"),
+        VISITS | only("id < 'e' AND fence_name != 'edit 0'"),
         {"visits": {**VISITS["visits"], "events": ["enter"]}},
     ],
 )
@@ -271,7 +272,8 @@ def test_any_order_ends_as_a_batch_run(watch, tmp_path, steps):
 
     rng.shuffle(rows)
     for start in range(0, len(rows), 30):
-        watch.run(steps, f"renamed_{start}", title="{{ v }}")
+        edited = json.loads(json.dumps(steps).replace("edit 0", f"edit {start}"))
+        watch.run(edited, f"renamed_{start}", title="{{ v }}")
         watch.send_late(*rows[start : start + 30])
     assert standing(watch.alerts) == expected
 
@@ -324,6 +326,49 @@ def test_an_output_that_is_added_alerts_on_what_is_going_on(watch):
     assert watch.run(VISITS).seen == [("a entered Yard", "open")]
     watch.run(VISITS).send((20,))
     assert watch.seen == [("a entered Yard", "cleared")]
+
+
+@pytest.mark.parametrize("between", [{}, LATER])
+@pytest.mark.parametrize("also", ["", " AND event = 'enter'"])
+def test_a_filter_that_is_widened_alerts_on_what_is_going_on(watch, between, also):
+    watch.run(VISITS | between | only(f"id = 'a' AND fence_name = 'Yard'{also}"))
+    watch.send(*((t, lon, track) for t, lon in enumerate([OUTSIDE, INSIDE]) for track in "abc"))
+    watch.wait(10)
+    watch.run(VISITS | between | only(f"id IN ('a', 'b') AND fence_name = 'Yard'{also}")).wait(10)
+    assert watch.seen == [("a entered Yard", "open"), ("b entered Yard", "open")]
+    watch.send(*((30, OUTSIDE, track) for track in "abc"))
+    watch.wait(10)
+    assert watch.seen == [("a entered Yard", "cleared"), ("b entered Yard", "cleared")]
+
+
+@pytest.mark.parametrize("where", ["v > 80", "x() > 10.006"])
+def test_an_edit_does_not_judge_an_entry_by_a_later_row(watch, where):
+    watch.run(VISITS | only(where)).send((0,), (10, INSIDE), (20, 10.007, "a", 99))
+    assert watch.run(VISITS | only(f"{where} AND id != 'b'")).seen == []
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        {},
+        LATER,
+        {"once": {"tool": "deduplicate", "key": ["id", "event_time", "event"]}},
+        LATER | {"once": {"tool": "deduplicate", "key": ["id", "event_time", "event"]}},
+    ],
+)
+def test_a_late_row_meets_the_filter_that_its_neighbours_met(watch, between):
+    """The feed lags, so all the rows are dated before the edit."""
+    watch.now += 180 * SECOND
+    watch.run(VISITS | between | only("id = 'old'"))
+    watch.send((0, OUTSIDE, "old"), (0, OUTSIDE, "new"))
+    watch.wait(10)
+    watch.run(VISITS | between | only("id = 'new'")).wait(10)
+    watch.send(*((t, OUTSIDE, track) for t in (10, 13) for track in ("old", "new")))
+    watch.wait(10)
+    watch.send_late((11, INSIDE, "old"), (11, INSIDE, "new"))
+    for _ in range(3):
+        watch.wait(31)
+    assert watch.seen == [("new entered Yard", "cleared")]
 
 
 def test_after_a_fresh_start_it_goes_on_or_stays_open(watch):

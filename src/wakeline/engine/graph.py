@@ -64,7 +64,7 @@ class Node:
 class OpenTable(NamedTuple):
     """Of an output with `keep: open`."""
 
-    # A digest of where it writes.
+    # A digest of where it writes, and of which visits an `alert` output takes.
     destination: str
     # The steps whose visits or incidents it holds.
     steps: Set[str]

@@ -19,6 +19,7 @@ from wakeline.analytic.config.wiring import Wiring
 from wakeline.core.columns import is_hidden
 from wakeline.core.errors import ConfigError, under
 from wakeline.engine.graph import Graph, OpenTable, Step, part_of
+from wakeline.expr.expression import Expression
 from wakeline.plugin.alerting import AlertingOutput, AlertRule
 from wakeline.plugin.events import ENDS
 from wakeline.plugin.keeping import KeepingOutput
@@ -83,14 +84,28 @@ class OpenRows:
                 )
                 schemas[name] = steps[name].operators[-1].schema
         self._tell_outputs(graph)
-        tables = {n: self._table(n, opening) for n, opening in self._opening.items() if opening}
+        tables = {n: self._table(n, each, graph) for n, each in self._opening.items() if each}
         return replace(graph, schemas=schemas, steps=steps, built=built, open_tables=tables)
 
-    def _table(self, name: str, opening: Set[str]) -> OpenTable:
+    def _table(self, name: str, opening: Set[str], graph: Graph) -> OpenTable:
         output = self._definition.outputs[name]
-        return OpenTable(
-            hashlib.sha256(f"{output.kind} {output.dataset}".encode()).hexdigest(), opening
-        )
+        text = f"{output.kind} {output.dataset}"
+        if isinstance(output, AlertingOutput) and (schema := graph.schemas.get(output.rule.origin)):
+            # With another choice it is another table, and so gets the visits that are going on.
+            text += self._choice_of_visits(output.rule, schema.keys.track)
+        return OpenTable(hashlib.sha256(text.encode()).hexdigest(), opening)
+
+    def _choice_of_visits(self, rule: AlertRule, track: Sequence[str]) -> str:
+        """Its filters, if they go by track, fence and event alone. State has only a visit's latest
+        row, by which no other filter could judge its start."""
+        prefixes = [each.visits.prefix for each in rule.events if each.visits]
+        known = {*track, *(f"{each}event" for each in prefixes)}
+        of_fences = tuple(f"{each}fence_" for each in prefixes)
+        steps = (each.step for each in rule.conditions if each.step not in rule.episodic)
+        filters = [getattr(self._definition.steps[step], "where", None) for step in steps]
+        is_plain = all(isinstance(each, Expression) and not each.lookups() for each in filters)
+        is_lasting = all(name in known or name.startswith(of_fences) for name in rule.tested)
+        return "".join(map(str, filters)) if is_plain and is_lasting else ""
 
     def _lead_to_alerts(self, name: str, origin: str, rule: AlertRule) -> None:
         self._mark_from(origin)
