@@ -114,6 +114,21 @@ def test_ends_that_the_step_does_not_emit_clear_it_and_reach_nothing_else(watch,
     assert [json.loads(each)["event"] for each in logged] == ["enter"] * 2
 
 
+@pytest.mark.parametrize(
+    ("below", "status"),
+    [
+        (only("v > 90 AND fence_name = 'Yard'"), "cleared"),
+        (only("v > 90 AND event = 'exit'"), "open"),
+        (only("visit_duration_s > 5"), "open"),
+        ({"more": {"tool": "calculate_field", "fields": {"out": "event = 'exit'"}}} | only("out"),
+         "open"),
+    ],
+)  # fmt: skip
+def test_an_end_stays_open_only_if_it_was_picked_out_as_one(watch, below, status):
+    watch.run(VISITS | below).send((0,), (10, INSIDE), (20, OUTSIDE, "a", 99))
+    assert watch.seen == [("a left Yard", status)]
+
+
 def test_a_gap_clears_once_its_track_is_forgotten(watch, tmp_path):
     steps = {"silent": {**SILENT["silent"], "time_window": "300 s"}}
     outputs = {"out": {"type": "alert"}, "log": {"type": "file", "path": "log.jsonl"}}
@@ -244,6 +259,7 @@ def standing(alerts):
         VISITS,
         SPEEDING | only("v > 80"),
         VISITS | only("event = 'exit'"),
+        VISITS | only("v > 80"),
         VISITS | only("id < 'e' AND fence_name != 'edit 0'"),
         {"visits": {**VISITS["visits"], "events": ["enter"]}},
     ],

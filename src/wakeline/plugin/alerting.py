@@ -57,6 +57,8 @@ class AlertRule:
     ends_are_news: bool
     # Whether an end is sure to follow any row that opens an alert, so that none need be kept ready.
     ends_come_last: bool = False
+    # Whether filters cannot tell an end from other rows. One that passes then clears its own alert.
+    ends_pass_by_chance: bool = False
 
     @property
     def is_filtered(self) -> bool:

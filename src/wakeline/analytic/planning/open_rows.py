@@ -98,14 +98,11 @@ class OpenRows:
     def _choice_of_visits(self, rule: AlertRule, track: Sequence[str]) -> str:
         """Its filters, if they go by track, fence and event alone. State has only a visit's latest
         row, by which no other filter could judge its start."""
-        prefixes = [each.visits.prefix for each in rule.events if each.visits]
-        known = {*track, *(f"{each}event" for each in prefixes)}
-        of_fences = tuple(f"{each}fence_" for each in prefixes)
+        known = {*track, *(f"{each.visits.prefix}event" for each in rule.events if each.visits)}
         steps = (each.step for each in rule.conditions if each.step not in rule.episodic)
         filters = [getattr(self._definition.steps[step], "where", None) for step in steps]
         is_plain = all(isinstance(each, Expression) and not each.lookups() for each in filters)
-        is_lasting = all(name in known or name.startswith(of_fences) for name in rule.tested)
-        return "".join(map(str, filters)) if is_plain and is_lasting else ""
+        return "".join(map(str, filters)) if is_plain and _tests_only(rule, known) else ""
 
     def _lead_to_alerts(self, name: str, origin: str, rule: AlertRule) -> None:
         self._mark_from(origin)
@@ -142,9 +139,25 @@ class OpenRows:
                 is_final = origin in graph.schemas and origin not in unsteady
                 output.expect(final_keys=is_final, opened_by=self._opening[name])
             elif isinstance(output, AlertingOutput):
-                has_bare_ends = self._definition.is_live and origin in self._detours
-                come_last = has_bare_ends and _keeps_order(graph, output.rule)
-                output.follow(replace(output.rule, ends_come_last=come_last))
+                rule, has_bare_ends = output.rule, origin in self._detours
+                come_last = has_bare_ends and self._definition.is_live and _keeps_order(graph, rule)
+                by_chance = rule.is_filtered and self._is_blind_to_events(graph, rule)
+                output.follow(
+                    replace(rule, ends_come_last=come_last, ends_pass_by_chance=by_chance)
+                )
+
+    def _is_blind_to_events(self, graph: Graph, rule: AlertRule) -> bool:
+        """Whether rows are chosen only by what they had before their step, and by their fence."""
+        tools = self._wiring.tools_above(rule.origin)
+        own = {name for step in rule.episodic for name in self._wiring.tools_above(step)}
+        traits = (tool.traits for name, tool in tools.items() if name not in own)
+        steps = (graph.steps[name] for name in rule.episodic & graph.steps.keys())
+        known = {name for step in steps for name in graph.schemas[step.inputs[0]].columns}
+        return (
+            all(each.only_filters or each.passes_rows for each in traits)
+            and not any(each.visits and each.visits.left_out for each in rule.events)
+            and _tests_only(rule, known)
+        )
 
     def _having_ends(self, name: str, output: str) -> Set[str]:
         """The lowest steps, from this one up, that give every row which ends something."""
@@ -196,6 +209,12 @@ class OpenRows:
         self._detours |= {name: _Detour(_OnlyEnds(), [step]) for name, step in ends.items()}
         self._detours[rejoined] = _Detour(_Rejoin(), [others, *ends])
         return rejoined
+
+
+def _tests_only(rule: AlertRule, fields: Set[str]) -> bool:
+    """Besides those of the fence."""
+    of_fences = tuple(f"{each.visits.prefix}fence_" for each in rule.events if each.visits)
+    return all(name in fields or name.startswith(of_fences) for name in rule.tested)
 
 
 def _keeps_order(graph: Graph, rule: AlertRule) -> bool:

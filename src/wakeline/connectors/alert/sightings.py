@@ -166,7 +166,7 @@ def _role(rule: AlertRule) -> pl.Expr:
         pl.when(pl.col(EPISODE).is_null() | (not rule.episodic))
         .then(pl.lit("single"))
         .when(pl.col(ENDS) & may_open)
-        .then(pl.lit("end"))
+        .then(pl.lit("event" if rule.ends_pass_by_chance else "end"))
         .when(ENDS)
         .then(pl.lit("bare end"))
         .when(pl.col(HAPPENED).is_not_null())
