@@ -25,6 +25,7 @@ from wakeline.core.units import DAY, SECOND
 from wakeline.plugin.testing.tools import SQUARE, VANS, zones
 from wakeline.store.alerts import store
 from wakeline.store.alerts.inbox import Choice
+from wakeline.workspace.alerts import AlertDesk
 
 DWELLS = {"visits": {**VISITS["visits"], "dwell_after": "60 s"}}
 
@@ -417,13 +418,15 @@ def test_retention_drops_only_what_is_over(watch, monkeypatch):
     assert watch.seen[0][1] == "cleared"
 
 
-def test_a_flood_is_pruned_as_it_comes(watch, monkeypatch):
+def test_a_server_prunes_a_flood_as_it_comes(watch, monkeypatch):
     monkeypatch.setattr(store, "MOST_KEPT", 5)
-    monkeypatch.setattr(store, "_FEWEST_NEW_ENTRIES", 10)
+    monkeypatch.setattr("wakeline.workspace.alerts._FEWEST_NEW_ENTRIES", 10)
     watch.run(VISITS, more={"correct_late": "0 s"})
-    for second in range(0, 40, 2):
-        watch.send((second, INSIDE), (second + 1,))
-    eventually(lambda: len(watch.alerts) <= 10)
+    with closing(AlertDesk(watch.root)) as desk:
+        for second in range(0, 40, 2):
+            watch.send((second, INSIDE), (second + 1,))
+            desk.prune()
+    assert 5 <= len(watch.alerts) < 10
 
 
 def test_a_damaged_store_keeps_the_rows_waiting(tmp_path):

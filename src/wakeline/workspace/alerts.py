@@ -10,7 +10,7 @@ from pathlib import Path
 from wakeline.connectors.alert import AlertOutput
 from wakeline.connectors.alert.courier import Courier
 from wakeline.core.alarms import Alarm
-from wakeline.core.clock import wall_time
+from wakeline.core.clock import surely_past, wall_time
 from wakeline.core.units import MINUTE
 from wakeline.store.alerts.inbox import Inbox
 from wakeline.store.alerts.messages import MessageQueue, explain_unserved
@@ -20,6 +20,8 @@ from wakeline.workspace.deploy.version import Version
 # A message that waits longer raises an alarm.
 PATIENCE = MINUTE
 _REVIEW_EVERY_S = 2.0
+# Pruning reads all alerts, so it waits an hour, or until their histories have grown by a part.
+_PRUNE_EVERY_S, _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES = 3600.0, 10, 10_000
 _NO_OUTPUT = "Its analytic is not valid, or no longer has this output."
 
 
@@ -33,7 +35,8 @@ class AlertDesk:
         self._couriers: dict[str, tuple[Version, dict[str, list[Courier]]]] = {}
         # By analytic.
         self.alarms: dict[str, list[Alarm]] = {}
-        self._review_at = 0.0
+        self._review_at = self._prune_at = 0.0
+        self._prune_at_entry = 0
         # Where people open the console, once that is served.
         self.address: Callable[[], str] | None = None
 
@@ -93,5 +96,11 @@ class AlertDesk:
 
     def prune(self) -> None:
         """It takes a while, so another thread calls it."""
-        if self._store.path.exists():
-            self._pruned.prune_if_due()
+        if not (store := self._pruned).path.exists():
+            return
+        ((entry,),) = store.run("SELECT ifnull(max(number), 0) FROM history")
+        if time.monotonic() >= self._prune_at or entry >= self._prune_at_entry:
+            self._prune_at = time.monotonic() + _PRUNE_EVERY_S
+            ((kept,),) = store.run("SELECT count(*) FROM alerts")
+            self._prune_at_entry = entry + max(kept // _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES)
+            store.prune(surely_past(wall_time()))

@@ -14,8 +14,9 @@ from wakeline.connectors.alert.sightings import in_parts, is_fresh_start, sighti
 from wakeline.connectors.alert.wording import LINK, Wording
 from wakeline.connectors.notify import NotifyOutput
 from wakeline.connectors.template import Template
-from wakeline.core.clock import wall_time
+from wakeline.core.clock import surely_past, wall_time
 from wakeline.core.folders import root_of
+from wakeline.core.units import HOUR
 from wakeline.plugin import (
     SEQUENCE,
     Address,
@@ -38,6 +39,7 @@ from wakeline.store.alerts.store import AlertStore, as_json
 log = logging.getLogger(__name__)
 
 _MOST_LOGGED = 10
+_PRUNE_EVERY = HOUR
 
 
 class Escalation(Options):
@@ -145,6 +147,7 @@ class _AlertAppender(Appender):
         self._title = Template(output.title)
         self._recorder: Recorder | None = None
         self._couriers: list[Courier] = []
+        self._prune_at = 0
         # A damaged file must stop no other output. It is tried again, as is any that is down.
         with suppress(RunError):
             self._opened()
@@ -172,7 +175,9 @@ class _AlertAppender(Appender):
 
     def catch_up(self, now: int, *, is_final: bool) -> None:
         self._opened()
-        self._store.prune_if_due()
+        if (past := surely_past(wall_time())) >= self._prune_at:
+            self._store.prune(past)
+            self._prune_at = past + _PRUNE_EVERY
         for courier in self._couriers if is_final else ():
             courier.flush()
 

@@ -5,7 +5,6 @@
 - An alert that is open or acknowledged is kept for ever.
 """
 
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from threading import Lock
@@ -14,7 +13,6 @@ from typing import Any, Literal
 import orjson
 import polars as pl
 
-from wakeline.core.clock import surely_past, wall_time
 from wakeline.core.folders import STATE
 from wakeline.core.units import DAY
 from wakeline.plugin.alerting import AlertRule
@@ -33,8 +31,6 @@ MOST_KEPT = 100_000
 _DROPPED_AT_ONCE = 2_000
 # How long sightings outlast `correct_late`.
 SPARE_TIME = DAY
-# Pruning reads all alerts, so it waits an hour, or until their histories have grown by a part.
-_PRUNE_EVERY_S, _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES = 3600.0, 10, 10_000
 
 AMONG = "IN (SELECT value FROM json_each(?))"
 _ONGOING = """SELECT {}(time) FROM sightings AS others WHERE others.episode = sightings.episode
@@ -92,8 +88,6 @@ class AlertStore:
         self.path = root / STATE / "alerts.sqlite"
         self._database: Database | None = None
         self._lock = Lock()
-        # By the clock, and by the number of the last entry in any history.
-        self._prune_at = 0.0, 0
 
     @property
     def database(self) -> Database:
@@ -162,14 +156,6 @@ class AlertStore:
         """After any change to these alerts, in the same transaction."""
         self.run(_SETTLE, now, as_json(ids))
         self.run(_CALL_OFF, as_json(ids))
-
-    def prune_if_due(self) -> None:
-        ((last,),) = self.run("SELECT ifnull(max(number), 0) FROM history")
-        if time.monotonic() >= self._prune_at[0] or last >= self._prune_at[1]:
-            ((kept,),) = self.run("SELECT count(*) FROM alerts")
-            entries = max(kept // _ONE_NEW_ENTRY_IN, _FEWEST_NEW_ENTRIES)
-            self._prune_at = time.monotonic() + _PRUNE_EVERY_S, last + entries
-            self.prune(surely_past(wall_time()))
 
     def prune(self, now: int) -> None:
         outdated = [number for (number,) in self.run(_OUTDATED, now, MOST_KEPT)]
