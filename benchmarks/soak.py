@@ -35,7 +35,8 @@ from websockets.sync.client import connect
 sys.path.append(str(Path(__file__).parent.parent))
 from tests.serving import Served, eventually, served, write_items
 
-TRACKS, ROWS_A_TRACK, REQUESTS_A_SECOND = 2_000, 60, 4
+# The live map keeps 50,000 tracks, which must have come before the middle of the soak.
+TRACKS, ROWS_A_TRACK, REQUESTS_A_SECOND = 2_000, 30, 4
 LATE_SHARE, LATE_S = 0.01, 15
 # The small analytics follow so many of the places in the fleet, through so many fences.
 FEW_TRACKS, FEW_FENCES = 100, 500
