@@ -359,8 +359,9 @@ def test_a_filter_that_is_widened_alerts_on_what_is_going_on(watch, between, als
 
 
 @pytest.mark.parametrize("where", ["v > 80", "x() > 10.006"])
-def test_an_edit_does_not_judge_an_entry_by_a_later_row(watch, where):
-    watch.run(VISITS | only(where)).send((0,), (10, INSIDE), (20, 10.007, "a", 99))
+@pytest.mark.parametrize("before", [None, "fence_name = 'Other'"])
+def test_an_edit_does_not_judge_an_entry_by_a_later_row(watch, where, before):
+    watch.run(VISITS | only(before or where)).send((0,), (10, INSIDE), (20, 10.007, "a", 99))
     assert watch.run(VISITS | only(f"{where} AND id != 'b'")).seen == []
 
 

@@ -64,10 +64,12 @@ class Node:
 class OpenTable(NamedTuple):
     """Of an output with `keep: open`."""
 
-    # A digest of where it writes, and of which visits an `alert` output takes.
+    # A digest of where it writes.
     destination: str
     # The steps whose visits or incidents it holds.
     steps: Set[str]
+    # A digest of an `alert` output's filters, if those can judge the visits that are going on.
+    choice: str = ""
 
 
 class SavedTools(Protocol):

@@ -29,7 +29,7 @@ from wakeline.plugin.operators import RowOperator, TrackOperator
 from wakeline.plugin.output import BARE_END
 from wakeline.store.state import StateStore
 
-_NOTE = "open tables"
+_NOTE, _CHOICE = "open tables", "choice "
 _FENCE, _START = "fence_id", "start"
 _SPANS = pl.Schema(
     {
@@ -43,7 +43,7 @@ _SPANS = pl.Schema(
 
 @dataclass
 class _Table:
-    # The destination, and the ids of the steps whose visits or incidents it holds.
+    # The destination, the ids of the steps whose visits or incidents it holds, and its last choice.
     identity: list[str]
     # Until then, rows from before it was added may be corrected.
     until: int
@@ -72,11 +72,17 @@ class OpenTables:
         if gone := self._noted.keys() - graph.open_tables.keys():
             self._noted = {name: each for name, each in self._noted.items() if name not in gone}
             self._is_saved = False
-        for output, (destination, steps) in graph.open_tables.items():
+        for output, (destination, steps, choice) in graph.open_tables.items():
             if output not in graph.outputs:
                 continue
             identity = [destination, *sorted(saved[step].id for step in steps)]
             had, until = self._noted.get(output, (None, now + graph.correct_late))
+            # With a new choice it is another table, and so gets what is going on. With none, it
+            # stays the one that it was.
+            if choice:
+                identity.append(_CHOICE + choice)
+            else:
+                identity += (each for each in had or () if each.startswith(_CHOICE))
             if output in before and before[output].identity == identity:
                 self._tables[output] = before[output]
             elif had != identity:

@@ -89,11 +89,10 @@ class OpenRows:
 
     def _table(self, name: str, opening: Set[str], graph: Graph) -> OpenTable:
         output = self._definition.outputs[name]
-        text = f"{output.kind} {output.dataset}"
+        destination, choice = f"{output.kind} {output.dataset}", ""
         if isinstance(output, AlertingOutput) and (schema := graph.schemas.get(output.rule.origin)):
-            # With another choice it is another table, and so gets the visits that are going on.
-            text += self._choice_of_visits(output.rule, schema.keys.track)
-        return OpenTable(hashlib.sha256(text.encode()).hexdigest(), opening)
+            choice = self._choice_of_visits(output.rule, schema.keys.track)
+        return OpenTable(_digest(destination), opening, choice and _digest(choice))
 
     def _choice_of_visits(self, rule: AlertRule, track: Sequence[str]) -> str:
         """Its filters, if they go by track, fence and event alone. State has only a visit's latest
@@ -209,6 +208,10 @@ class OpenRows:
         self._detours |= {name: _Detour(_OnlyEnds(), [step]) for name, step in ends.items()}
         self._detours[rejoined] = _Detour(_Rejoin(), [others, *ends])
         return rejoined
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _tests_only(rule: AlertRule, fields: Set[str]) -> bool:
